@@ -1,0 +1,1 @@
+"""Lowering, the optimisations that generated code needs, and emitters that plugins share."""

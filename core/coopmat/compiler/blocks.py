@@ -1,0 +1,164 @@
+"""Core's defaults for the block-level ops, and the parts that a back end builds its own from."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from coopmat.capability import MmaSpec
+from coopmat.compiler.homes import Registers, warp_corner
+from coopmat.ir import Expr, Memory, Scalar, Window, ops
+from coopmat.layout import Role, Swizzle, Tiling, cdiv
+
+if TYPE_CHECKING:
+    from coopmat.compiler.lowering import Lowering
+
+# Tiles are numbered down this many rows before moving right, so that the blocks that run at
+# the same time share their operands in the cache.
+_GROUP_ROWS = 8
+
+
+def tiles(b: Lowering, op: ops.Tiles) -> None:
+    shape = [b.get(extent) for extent in op.shape]
+    counts = [cdiv(extent, size) for extent, size in zip(shape, op.tile)]
+    block, blocks = b.expr(0), b.expr(1)
+    for axis in range(3):
+        block += b.position("block_id", axis) * blocks
+        blocks *= b.position("grid_size", axis)
+    # The runtime keeps a grid's size within the index type.
+    total = b.max(math.prod(counts, start=b.expr(1)), 0)
+    with b.loop(b.assume(block, 0), total, b.assume(blocks, 1)) as number:
+        b.stop_hoisting()
+        for value, position, size, extent in zip(
+            op.corner, _unravel(b, number, counts), op.tile, shape
+        ):
+            b.bind(value, b.assume(position * size, 0, below=extent))
+        b.lower(op.body)
+
+
+def _unravel(b: Lowering, number: Expr, counts: list[Expr]) -> list[Expr]:
+    counts = [b.max(count, 1) for count in counts]
+    position: list[Expr] = []
+    if len(counts) >= 2:
+        *counts, rows, cols = counts
+        in_plane, group = b.max(rows * cols, 1), b.max(cols * _GROUP_ROWS, 1)
+        inside, number = (number % in_plane, number // in_plane) if counts else (number, number)
+        top = inside // group * _GROUP_ROWS
+        height = b.max(b.min(rows - top, _GROUP_ROWS), 1)
+        row, col = top + inside % group % height, inside % group // height
+        position = [b.expr(0) if n.constant == 1 else at for at, n in ((row, rows), (col, cols))]
+    for count in reversed(counts):
+        position.insert(0, number % count)
+        number //= count
+    return position
+
+
+@dataclass(frozen=True, eq=False)
+class Staging:
+    """Swizzled shared memory for some tiles of one pipeline operand.
+
+    A tile's rows run along the axis that is contiguous in the source, so copies can be wide.
+    """
+
+    stage: ops.Stage
+    source: Window
+    advances: int  # the axis along which the pipeline moves
+    memory: Memory
+    size: int  # from one tile to the next
+
+    @staticmethod
+    @contextlib.contextmanager
+    def reserve(b: Lowering, op: ops.Pipeline, slots: int) -> Iterator[tuple[Staging, Staging]]:
+        """Memory for `slots` tiles of each operand. End with a barrier, as it will be reused."""
+        with contextlib.ExitStack() as stack:
+            pair = []
+            for name, stage, advances in (("a_tiles", op.a, 1), ("b_tiles", op.b, 0)):
+                source, dtype = b.window(stage.source), stage.memory.dtype
+                length = stage.rows if source.contiguous_axis == 0 else stage.cols
+                swizzle = Swizzle.for_rows(length, dtype.itemsize)
+                unit = swizzle.period if swizzle else b.target.vector_bytes
+                size = cdiv(stage.rows * stage.cols, unit) * unit
+                memory = stack.enter_context(b.scratch(name, dtype, size * slots, swizzle))
+                pair.append(Staging(stage, source, advances, memory, size))
+            yield pair[0], pair[1]
+
+    def tile(self, b: Lowering, slot: Scalar) -> Window:
+        rows, cols = self.stage.rows, self.stage.cols
+        strides = (1, rows) if self.source.contiguous_axis == 0 else (cols, 1)
+        return Window.of(b, self.memory, (rows, cols), strides, slot * self.size)
+
+    def pieces(
+        self, b: Lowering, k: Scalar, slot: Scalar
+    ) -> Iterator[tuple[Expr, Expr, int, Expr, Expr, Expr]]:
+        """This thread's share of copying the tile at depth `k` to `slot`.
+
+        Each piece is: its offset in the source, its offset in the tile, its width, whether this
+        thread has one, and the guard and count for reading it.
+        """
+        source = self.source.shifted(*((0, k) if self.advances else (k, 0)))
+        tile, rows, cols = self.tile(b, slot), self.stage.rows, self.stage.cols
+        if source.contiguous_axis == 0:
+            source, tile, rows, cols = source.T, tile.T, cols, rows
+        width = 1
+        if source.contiguous_axis == 1:
+            widths = (b.aligned_width(source.memory, source.at(row, 0)) for row in (0, 1))
+            width = math.gcd(cols, *widths)
+        across, threads = cols // width, b.warps * b.target.lanes
+        for first in range(0, rows * across, threads):
+            if threads % across == 0:  # spelt so that the pieces differ by a constant
+                row, col = b.thread_id // across + first // across, b.thread_id % across * width
+            else:
+                row, col = (b.thread_id + first) // across, (b.thread_id + first) % across * width
+            mine, inside, count = row < rows, source.holds(row, None), source.shape[1] - col
+            yield source.at(row, col), tile.at(row, col), width, mine, inside & mine, count
+
+    def copy(self, b: Lowering, k: Scalar, slot: Scalar) -> None:
+        """Copies a tile by plain loads and stores, with all the loads in flight together."""
+        loaded = [
+            (to, b.load(self.source.memory, at, width, inside, 0, count), mine)
+            for at, to, width, mine, inside, count in self.pieces(b, k, slot)
+        ]
+        for to, value, mine in loaded:
+            b.store(self.memory, to, value, mine)
+
+
+def pipeline_depth(b: Lowering, op: ops.Pipeline) -> Expr:
+    """How far a pipeline goes: past the end of either operand, all products are zero."""
+    return b.min(b.get(op.a.source.shape[1]), b.get(op.b.source.shape[0]))
+
+
+def pipeline(b: Lowering, op: ops.Pipeline) -> None:
+    with Staging.reserve(b, op, 1) as pair, b.loop(0, pipeline_depth(b, op), op.a.cols) as k:
+        for staging in pair:
+            staging.copy(b, k, 0)
+            b.bind_stage(staging.stage, staging.tile(b, 0))
+        b.barrier()
+        b.lower(op.body)
+        b.barrier()
+
+
+def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
+    home = b.home(op.acc)
+    assert isinstance(home, Registers)
+    tiling = Tiling.over_block(spec.layout(Role.ACC), op.acc.rows, op.acc.cols, b.warps)
+    with b.retiled(home, tiling) as acc:
+        (top, left), (rows, cols) = warp_corner(b, tiling), tiling.warp_shape
+        views = b.window(op.a).cut(op.acc.rows, op.depth), b.window(op.b).cut(op.depth, op.acc.cols)
+        for k in range(0, op.depth, spec.k):
+            operands = []
+            for role, dtype, view, corner, shape in zip(
+                (Role.A, Role.B),
+                op.dtypes,
+                views,
+                ((top, k), (k, left)),
+                ((rows, spec.k), (spec.k, cols)),
+            ):
+                operand = b.temporary(
+                    role, *shape, dtype, Tiling.covering(spec.layout(role), *shape)
+                )
+                b.load_fragment(operand, view.shifted(*corner), b.expr(0, dtype))
+                operands.append(operand)
+            b.execute(spec, operands[0], operands[1], acc)

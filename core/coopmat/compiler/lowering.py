@@ -1,0 +1,291 @@
+"""Lowering: one pass that replays a kernel through the optimising builder.
+
+Scalar ops are written again, simpler where they can be. Fragment and block ops go to the back
+end's hooks, or to core's defaults where those decline.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from coopmat import ir
+from coopmat.capability import MmaSpec
+from coopmat.compiler import blocks, fragments
+from coopmat.compiler.cells import CellFunction
+from coopmat.compiler.dead_code import remove_dead_code
+from coopmat.compiler.homes import Home, Registers
+from coopmat.compiler.legalizer import Legalizer
+from coopmat.compiler.placement import Placement
+from coopmat.dtypes import DType
+from coopmat.errors import CoopmatError, UnsupportedError
+from coopmat.ir import Expr, Memory, Operand, Value, Window, ops, walk
+from coopmat.layout import Role, Swizzle, Tiling
+from coopmat.plugin import Backend
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    kernel: ir.Kernel
+    notes: tuple[str, ...]  # instructions, padding, emulation and relayouts, for the report
+
+
+def lower(
+    kernel: ir.Kernel, backend: Backend, stages: int | None = None, *, checks: bool = False
+) -> Lowered:
+    """`kernel` without fragment or block ops. With `checks`, it keeps those for the simulator."""
+    b = Lowering(kernel, backend, stages, checks)
+    try:
+        b.lower(kernel.body)
+    except CoopmatError as error:
+        error.location = error.location or b.location
+        raise
+    body = remove_dead_code(tuple(b.ops))
+    result = dataclasses.replace(kernel, params=tuple(b.params), body=body, names=b.names)
+    needed, target = result.shared_layout()[1], backend.target
+    if needed > target.shared_bytes:
+        raise UnsupportedError(
+            f"{kernel.name} needs {needed:,} bytes of shared memory, "
+            f"and a block on {target} has {target.shared_bytes:,}",
+            hint="Use smaller tiles or fewer stages.",
+        )
+    return Lowered(result, tuple(b.notes))
+
+
+class Lowering(Legalizer):
+    """The builder that hooks are given."""
+
+    def __init__(
+        self, kernel: ir.Kernel, backend: Backend, stages: int | None, checks: bool
+    ) -> None:
+        super().__init__(backend.target, kernel.index)
+        self.warps = kernel.warps
+        self.stages = stages  # what the user asked of pipelines; None leaves it to the back end
+        self.checks = checks
+        self._hooks = backend.hooks
+        self._source_names = kernel.names
+        self._placement = Placement(kernel, self.target)
+        self.notes = self._placement.notes
+        self._bound: dict[int, Any] = {}  # what each thing in the source has become, by id
+        self._free_scratch: dict[Hashable, list[Memory]] = {}
+
+        self.params = [self._parameter(param) for param in kernel.params]
+        thread = super().position("thread_id")
+        self.thread_id = self.assume(thread, 0, kernel.threads - 1)
+        self.lane_id = self.thread_id % kernel.lanes
+        self.warp_id = self.thread_id // kernel.lanes
+        self._positions = {("thread_id", 0): self.thread_id}
+        for axis, most in enumerate(self.target.max_grid):
+            block, size = (
+                Legalizer.position(self, name, axis) for name in ("block_id", "grid_size")
+            )
+            self._positions["grid_size", axis] = self.assume(size, 1, most)
+            self._positions["block_id", axis] = self.assume(block, 0, below=size)
+
+    def _parameter(self, param: Memory | ir.Parameter) -> Memory | ir.Parameter:
+        if isinstance(param, Memory):
+            memory: Memory = self.get_storage(param)
+            return memory
+        value = self.value(param.value.dtype)
+        known = Expr(self, value)
+        if value.dtype.is_integer:
+            known = self.assume(known, param.low, param.high, param.multiple_of)
+        self.bind(param.value, known)
+        return dataclasses.replace(param, value=value)
+
+    def position(self, coordinate: ops.Coordinate, axis: int = 0) -> Expr:
+        return self._positions[coordinate, axis]
+
+    def barrier(self, scope: str = "block") -> None:
+        if self.target.lanes * (self.warps if scope == "block" else 1) > 1:
+            super().barrier(scope)
+
+    def shuffle(self, item: Expr, lane: ir.Scalar) -> Expr:
+        if self.target.lanes == 1:
+            return item
+        return super().shuffle(item, self.expr(lane, self.index) & self.target.lanes - 1)
+
+    @contextlib.contextmanager
+    def scratch(
+        self, name: str, dtype: DType, size: int, swizzle: Swizzle | None = None
+    ) -> Iterator[Memory]:
+        """Shared memory that a later request just like this one may be given again."""
+        free = self._free_scratch.setdefault((name, dtype, size, swizzle), [])
+        memory = free.pop() if free else self.shared(name, dtype, size, swizzle)
+        yield memory
+        free.append(memory)
+
+    def get(self, operand: Operand) -> Expr:
+        """What an operand of the source kernel has become."""
+        return self._bound[operand.id] if type(operand) is Value else Expr(self, operand)
+
+    def get_storage(self, source: Memory | ir.Variable) -> Any:
+        """What memory or a variable of the source kernel has become."""
+        if source.id not in self._bound:
+            if isinstance(source, Memory) and source.size is not None:
+                self._bound[source.id] = self.shared(source.name, source.dtype, source.size)
+            else:
+                self._bound[source.id] = dataclasses.replace(source, id=self.new_id())
+        return self._bound[source.id]
+
+    def window(self, view: ir.View) -> Window:
+        shape, strides = (tuple(map(self.get, items)) for items in (view.shape, view.strides))
+        memory, offset = self.get_storage(view.memory), self.get(view.offset)
+        return Window(memory, offset, shape, strides, self.get(view.guard))
+
+    def bind(self, value: Value, item: Expr) -> None:
+        """Says what a value of the source kernel is from here on."""
+        self._bound[value.id] = item
+        if value.id in self._source_names and type(item.operand) is Value:
+            self.names.setdefault(item.operand.id, self._source_names[value.id])
+
+    def bind_stage(self, stage: ops.Stage, tile: Window) -> None:
+        """Says where a pipeline's tile is, for the lowering of its body."""
+        self._bound[stage.memory.id] = tile.memory
+        for value, item in zip((stage.offset, *stage.strides), (tile.offset, *tile.strides)):
+            self.bind(value, item)
+
+    def home(self, fragment: ir.Fragment) -> Home:
+        """Where a fragment of the source kernel lives."""
+        if fragment.id not in self._bound:
+            tiling, wide = self._placement.tilings[fragment], fragment in self._placement.block_wide
+            self._bound[fragment.id] = self._declare(fragment, tiling, wide)
+        home: Home = self._bound[fragment.id]
+        return home
+
+    def temporary(self, role: Role, rows: int, cols: int, dtype: DType, tiling: Tiling) -> Home:
+        """A new fragment for a lowering's own use."""
+        fragment = ir.Fragment(self.new_id(), role.value, role, rows, cols, dtype)
+        return self._declare(fragment, tiling, tiling.warps != (1, 1))
+
+    def _declare(self, fragment: ir.Fragment, tiling: Tiling, block_wide: bool) -> Home:
+        home: Home | None = self._hooks.coopmat_declare_fragment(
+            lowering=self, fragment=fragment, tiling=tiling, block_wide=block_wide
+        )
+        return home or Registers.declare(self, fragment, tiling)
+
+    @contextlib.contextmanager
+    def retiled(self, home: Home, tiling: Tiling) -> Iterator[Home]:
+        """`home` to change in another tiling: a copy that is copied back, if need be."""
+        if not isinstance(home, Registers) or home.tiling == tiling:
+            yield home
+            return
+        copy = self._declare(home.fragment, tiling, tiling.warps != (1, 1))
+        self._hook("cast", fragments.cast, fragment=copy, source=home)
+        yield copy
+        self._hook("cast", fragments.cast, fragment=home, source=copy)
+
+    def load_fragment(self, fragment: Home, view: Window, fill: Expr) -> None:
+        view = view.cut(fragment.fragment.rows, fragment.fragment.cols)
+        self._hook("load", fragments.load, fragment=fragment, view=view, fill=fill)
+
+    def execute(self, spec: MmaSpec, a: Home, b: Home, acc: Home) -> None:
+        self._hook("execute", fragments.execute, spec=spec, a=a, b=b, acc=acc)
+
+    def _hook(self, name: str, default: Callable[..., None], **arguments: Any) -> None:
+        if getattr(self._hooks, f"coopmat_{name}")(lowering=self, **arguments) is None:
+            default(self, *arguments.values())
+
+    def lower(self, region: ops.Region) -> None:
+        """Writes the lowered form of ops of the source kernel."""
+        outer = self.location
+        for op in region:
+            self.location = op.location
+            if op.traits.lowered:
+                self._lower_scalar(op)
+            else:
+                self._lower_matrix(op)
+        self.location = outer
+
+    def _lower_scalar(self, op: ops.AnyOp) -> None:
+        get = self.get
+        match op:
+            case ops.Compute(out=out):
+                args = tuple(get(arg).operand for arg in op.args)
+                self.bind(out, self.compute(op.opcode, args, out.dtype, out.width, op.picks))
+            case ops.Position():
+                self.bind(op.out, self.position(op.coordinate, op.axis))
+            case ops.Read():
+                self.bind(op.out, self.read(self.get_storage(op.variable)))
+            case ops.Write():
+                self.write(self.get_storage(op.variable), get(op.value))
+            case ops.Load(out=out):
+                at = self.get_storage(op.memory), get(op.offset)
+                masks = get(op.guard), get(op.fill), op.count and get(op.count)
+                self.bind(out, self.load(*at, out.width, *masks))
+            case ops.Store():
+                at = self.get_storage(op.memory), get(op.offset)
+                self.store(*at, get(op.value), get(op.guard), op.count and get(op.count))
+            case ops.Shuffle():
+                self.bind(op.out, self.shuffle(get(op.value), get(op.lane)))
+            case ops.Barrier():
+                self.barrier(op.scope)
+            case ops.If():
+                self.branch(
+                    get(op.condition), lambda: self.lower(op.then), lambda: self.lower(op.otherwise)
+                )
+            case ops.For():
+                with self.loop(get(op.start), get(op.stop), get(op.step)) as index:
+                    self.bind(op.index, index)
+                    self.lower(op.body)
+            case ops.Loop():
+                with self.region(repeats=True) as body:
+                    self.lower(op.body)
+                self.emit(ops.Loop, tuple(body))
+            case ops.Assert() if get(op.condition).constant:
+                pass
+            case ops.CheckIndex() if not self.checks:
+                pass
+            case _:
+                self._copy(op)
+
+    def _copy(self, op: ops.AnyOp) -> None:
+        """Writes an op that lowering has no rule for, with its operands replaced."""
+
+        def replaced(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return tuple(map(replaced, item))
+            if isinstance(item, Memory | ir.Variable):
+                return self.get_storage(item)
+            return self.get(item).operand if isinstance(item, Value) else item
+
+        for result in walk.results(op):
+            assert isinstance(result, Value)
+            self.bind(result, Expr(self, self.value(result.dtype, result.width)))
+        names = [field.name for field in dataclasses.fields(op) if not field.kw_only]
+        self.emit(type(op), *(replaced(getattr(op, name)) for name in names))
+
+    def _lower_matrix(self, op: ops.AnyOp) -> None:
+        home, hook = self.home, self._hook
+        match op:
+            case ops.FragmentFill():
+                hook("fill", fragments.fill, fragment=home(op.fragment), value=self.get(op.value))
+            case ops.FragmentLoad():
+                self.load_fragment(home(op.fragment), self.window(op.view), self.get(op.fill))
+            case ops.FragmentStore(fragment=fragment):
+                view = self.window(op.view).cut(fragment.rows, fragment.cols)
+                function = op.function and CellFunction(self, op.function)
+                hook(
+                    "store", fragments.store, fragment=home(fragment), view=view, function=function
+                )
+            case ops.FragmentCast():
+                hook("cast", fragments.cast, fragment=home(op.fragment), source=home(op.source))
+            case ops.FragmentMap():
+                given = {
+                    "sources": list(map(home, op.sources)),
+                    "function": CellFunction(self, op.function),
+                }
+                hook("map", fragments.map_cells, fragment=home(op.fragment), **given)
+            case ops.Execute():
+                spec = self._placement.spec(op)
+                tiling = Tiling.covering(spec.layout(Role.ACC), op.acc.rows, op.acc.cols)
+                with self.retiled(home(op.acc), tiling) as acc:
+                    self.execute(spec, home(op.a), home(op.b), acc)
+            case ops.Tiles():
+                hook("tiles", blocks.tiles, op=op)
+            case ops.Pipeline():
+                hook("pipeline", blocks.pipeline, op=op)
+            case ops.BlockMma():
+                hook("block_mma", blocks.block_mma, op=op, spec=self._placement.spec(op))

@@ -1,0 +1,133 @@
+"""Picks an instruction for each product, and from those a tiling for each fragment.
+
+A fragment takes the tiling of the first product that it meets. Casts and maps hand tilings on
+to their neighbours, so that they move nothing between lanes. Where an op then needs another
+tiling than the fragment has, lowering makes a copy in that one.
+"""
+
+from __future__ import annotations
+
+import collections
+
+from coopmat import dtypes
+from coopmat.capability import MmaSpec, Target
+from coopmat.compiler.emulation import emulated_spec
+from coopmat.dtypes import DType
+from coopmat.errors import KernelError, Location, UnsupportedError
+from coopmat.ir import Fragment, Kernel, ops, walk
+from coopmat.layout import Role, Shape, Tiling, cdiv
+
+
+class Placement:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.target = target
+        self.warps = kernel.warps
+        self.tilings: dict[Fragment, Tiling] = {}
+        self.block_wide: set[Fragment] = set()
+        self.notes: dict[str, None] = {}  # for the report, in order and without repeats
+        self._neighbours: dict[Fragment, list[Fragment]] = collections.defaultdict(list)
+
+        everything = [op for op in walk.walk(kernel.body) if not op.traits.lowered]
+        for op in everything:
+            self._connect(op)
+        for op in everything:
+            if isinstance(op, ops.BlockMma):
+                self._place_accumulator(op)
+        for op in everything:
+            if isinstance(op, ops.Execute):
+                self._place_operands(op)
+        self._spread(list(self.tilings))
+        for fragment in self._neighbours:
+            if fragment not in self.tilings:
+                layout = self._spec_for_unused(fragment).layout(fragment.role)
+                self.tilings[fragment] = Tiling.covering(layout, fragment.rows, fragment.cols)
+                self._spread([fragment])
+
+    def spec(self, op: ops.Execute | ops.BlockMma) -> MmaSpec:
+        """The instruction that covers a product."""
+        acc = op.acc
+        if isinstance(op, ops.BlockMma):
+            types, depth, pinned = op.dtypes, op.depth, {acc.instruction}
+        else:
+            types, depth = (op.a.dtype, op.b.dtype), op.a.cols
+            pinned = {op.a.instruction, op.b.instruction, acc.instruction}
+        shape = Shape(acc.rows, acc.cols, depth)
+        names = sorted(name for name in pinned if name)
+        if len(names) > 1:
+            raise KernelError(
+                f"one product names two instructions: {' and '.join(names)}", op.location
+            )
+        if not names:
+            return self._choose(*types, acc.dtype, shape)
+        spec = self._pinned(names[0], op.location)
+        if not (spec.a.holds(types[0]) and spec.b.holds(types[1]) and spec.acc is acc.dtype):
+            raise UnsupportedError(
+                f"{spec.instruction} computes {spec.a}*{spec.b}+{spec.acc}, "
+                f"not {types[0]}*{types[1]}+{acc.dtype}",
+                op.location,
+                "Give the fragments those types with dtype=, or pass a Shape to let coopmat choose.",
+            )
+        return spec
+
+    def _choose(self, a: DType, b: DType, acc: DType, shape: Shape) -> MmaSpec:
+        found = self.target.choose_mma(a, b, acc, shape)
+        return found or emulated_spec(acc, shape, self.target.lanes)
+
+    def _pinned(self, instruction: str, location: Location | None) -> MmaSpec:
+        if instruction not in self.target.by_instruction:
+            hint = "Pass a Shape to let coopmat choose."
+            raise UnsupportedError(f"{self.target} has no {instruction}", location, hint)
+        return self.target.by_instruction[instruction]
+
+    def _spec_for_unused(self, fragment: Fragment) -> MmaSpec:
+        """An instruction whose layout suits a fragment that meets no product."""
+        if fragment.instruction:
+            return self._pinned(fragment.instruction, None)
+        rows, cols, dtype = fragment.rows, fragment.cols, fragment.dtype
+        shape = Shape(rows, cols, cols if fragment.role is Role.A else rows)
+        return self._choose(dtype, dtype, dtypes.accumulator(dtype), shape)
+
+    def _connect(self, op: ops.AnyOp) -> None:
+        named = [used for used in walk.uses(op) if isinstance(used, Fragment)]
+        joined = isinstance(op, ops.FragmentCast | ops.FragmentMap)
+        for fragment in named:
+            self._neighbours[fragment] += named if joined else []
+
+    def _place_accumulator(self, op: ops.BlockMma) -> None:
+        layout = self._note(op, op.depth).layout(Role.ACC)
+        tiling = Tiling.over_block(layout, op.acc.rows, op.acc.cols, self.warps)
+        self.tilings.setdefault(op.acc, tiling)
+        reached = [op.acc]
+        for fragment in reached:
+            if fragment not in self.block_wide:
+                self.block_wide.add(fragment)
+                reached += self._neighbours[fragment]
+
+    def _place_operands(self, op: ops.Execute) -> None:
+        spec = self._note(op, op.a.cols)
+        for fragment in (op.a, op.b, op.acc):
+            if fragment in self.block_wide:
+                raise KernelError(
+                    f"{fragment.name} belongs to the whole block, because it meets cm.block_mma; "
+                    "cm.execute takes the fragments of one warp",
+                    op.location,
+                    "Store it to shared memory, and load each warp's part from there.",
+                )
+            tiling = Tiling.covering(spec.layout(fragment.role), fragment.rows, fragment.cols)
+            self.tilings.setdefault(fragment, tiling)
+
+    def _spread(self, reached: list[Fragment]) -> None:
+        for fragment in reached:
+            for neighbour in self._neighbours[fragment]:
+                if neighbour not in self.tilings:
+                    self.tilings[neighbour] = self.tilings[fragment]
+                    reached.append(neighbour)
+
+    def _note(self, op: ops.Execute | ops.BlockMma, depth: int) -> MmaSpec:
+        spec = self.spec(op)
+        asked = (op.acc.rows, op.acc.cols, depth)
+        padded = Shape(*(cdiv(x, y) * y for x, y in zip(asked, (spec.m, spec.n, spec.k))))
+        note = f"{Shape(*asked)} by {spec.instruction}"
+        note += f", padded to {padded}" if padded != Shape(*asked) else ""
+        self.notes[note + ("" if spec.native else ", not native")] = None
+        return spec

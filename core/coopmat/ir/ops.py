@@ -1,0 +1,416 @@
+"""Every op, in one closed, tagged union.
+
+The first group is what emitters and the simulator run. The fragment and block ops after it
+exist only until lowering.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import field
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from coopmat.dtypes import DType
+from coopmat.errors import Location
+from coopmat.ir.opcodes import Opcode
+from coopmat.ir.values import Fragment, Memory, Operand, Positive, Value, Variable, View, node
+
+AtomicKind = Literal["add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"]
+Coordinate = Literal["thread_id", "block_id", "grid_size"]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Traits:
+    """All that a pass needs to know about a kind of op. Names are those of its fields."""
+
+    results: tuple[str, ...] = ()  # what it defines for the ops that follow
+    binds: tuple[str, ...] = ()  # what it defines for its own regions
+    writes: tuple[str, ...] = ()  # the variables, memory and fragments that it changes
+    regions: tuple[str, ...] = ()
+    removable: bool = False  # it may go if nothing uses what it defines or writes
+    orders_memory: bool = False  # after it, memory may read differently
+    lowered: bool = True  # emitters see it
+
+
+_PURE = Traits(results=("out",), removable=True)
+
+
+@node
+class BaseOp:
+    traits: ClassVar[Traits] = Traits()
+    location: Location | None = field(default=None, kw_only=True, compare=False)
+
+
+@node
+class Compute(BaseOp):
+    """A pure operation from `coopmat.ir.opcodes`."""
+
+    traits = _PURE
+    out: Value
+    opcode: Opcode
+    args: tuple[Operand, ...]
+    picks: tuple[int, ...] = ()
+    op: Literal["compute"] = "compute"
+
+
+@node
+class Position(BaseOp):
+    """Where this thread is in its block, or this block in the grid."""
+
+    traits = _PURE
+    out: Value
+    coordinate: Coordinate
+    axis: Literal[0, 1, 2] = 0
+    op: Literal["position"] = "position"
+
+
+@node
+class Read(BaseOp):
+    traits = _PURE
+    out: Value
+    variable: Variable
+    op: Literal["read"] = "read"
+
+
+@node
+class Write(BaseOp):
+    traits = Traits(writes=("variable",), removable=True)
+    variable: Variable
+    value: Operand
+    op: Literal["write"] = "write"
+
+
+@node
+class Load(BaseOp):
+    """Loads neighbouring elements. Those that are masked off touch nothing and read as `fill`.
+
+    All are masked off if `guard` is false, and those from `count` on if there is one.
+    """
+
+    traits = _PURE
+    out: Value
+    memory: Memory
+    offset: Operand
+    guard: Operand
+    fill: Operand
+    count: Operand | None = None
+    op: Literal["load"] = "load"
+
+
+@node
+class Store(BaseOp):
+    """Stores neighbouring elements, masked as for `Load`."""
+
+    traits = Traits(writes=("memory",), orders_memory=True)
+    memory: Memory
+    offset: Operand
+    value: Operand
+    guard: Operand
+    count: Operand | None = None
+    op: Literal["store"] = "store"
+
+
+@node
+class Atomic(BaseOp):
+    """A relaxed read-modify-write that gives the old value, or 0 if `guard` is false."""
+
+    traits = Traits(results=("out",), writes=("memory",), orders_memory=True)
+    out: Value
+    kind: AtomicKind
+    memory: Memory
+    offset: Operand
+    value: Operand
+    guard: Operand
+    expected: Operand | None = None
+    op: Literal["atomic"] = "atomic"
+
+
+@node
+class CopyAsync(BaseOp):
+    """Starts to copy `width` elements from global to shared memory, masked ones as zeros."""
+
+    traits = Traits(writes=("memory",), orders_memory=True)
+    memory: Memory
+    offset: Operand
+    source: Memory
+    source_offset: Operand
+    width: Positive
+    guard: Operand
+    count: Operand | None = None
+    op: Literal["copy_async"] = "copy_async"
+
+
+@node
+class CopyCommit(BaseOp):
+    """Closes a group of this thread's asynchronous copies."""
+
+    op: Literal["copy_commit"] = "copy_commit"
+
+
+@node
+class CopyWait(BaseOp):
+    """Waits until at most `pending` of this thread's groups are unfinished."""
+
+    traits = Traits(orders_memory=True)
+    pending: int
+    op: Literal["copy_wait"] = "copy_wait"
+
+
+@node
+class Barrier(BaseOp):
+    traits = Traits(orders_memory=True)
+    scope: Literal["block", "warp"]
+    op: Literal["barrier"] = "barrier"
+
+
+@node
+class Shuffle(BaseOp):
+    """The `value` of another lane. The whole warp takes part."""
+
+    traits = _PURE
+    out: Value
+    value: Operand
+    lane: Operand
+    op: Literal["shuffle"] = "shuffle"
+
+
+@node
+class Mma(BaseOp):
+    """`acc += a @ b` by one row of the target's table, each operand in that row's layout.
+
+    It works in place because some instructions stall on a copy of their accumulator.
+    """
+
+    traits = Traits(writes=("acc",))
+    instruction: str
+    a: Operand
+    b: Operand
+    acc: Variable
+    op: Literal["mma"] = "mma"
+
+
+@node
+class LoadMatrix(BaseOp):
+    """A warp loads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory.
+
+    Lane 8 * i + r gives the offset of row r of matrix i. Lane 4 * r + w receives 32-bit word w
+    of row r of each matrix, or of its transpose as 8x8 16-bit elements.
+    """
+
+    traits = _PURE
+    out: Value
+    memory: Memory
+    offset: Operand
+    transposed: bool
+    op: Literal["load_matrix"] = "load_matrix"
+
+
+@node
+class Intrinsic(BaseOp):
+    """An operation that only one plugin knows. Passes never move or remove it."""
+
+    traits = Traits(results=("outs",), writes=("changes",), orders_memory=True)
+    outs: tuple[Value, ...]
+    name: str
+    args: tuple[Operand, ...]
+    reads: tuple[Memory | Variable, ...] = ()
+    changes: tuple[Memory | Variable, ...] = ()
+    op: Literal["intrinsic"] = "intrinsic"
+
+
+@node
+class Print(BaseOp):
+    """Each thread prints a line: the parts with nothing between them."""
+
+    parts: tuple[str | Operand, ...]
+    op: Literal["print"] = "print"
+
+
+@node
+class Assert(BaseOp):
+    """Stops the launch if `condition` is false."""
+
+    condition: Operand
+    message: str
+    op: Literal["assert"] = "assert"
+
+
+@node
+class CheckIndex(BaseOp):
+    """Makes the simulator report an `index` outside `range(extent)`. Devices guard instead."""
+
+    index: Operand
+    extent: Operand
+    subject: str
+    op: Literal["check_index"] = "check_index"
+
+
+@node
+class If(BaseOp):
+    traits = Traits(regions=("then", "otherwise"), removable=True)
+    condition: Operand
+    then: Region
+    otherwise: Region = ()
+    op: Literal["if"] = "if"
+
+
+@node
+class For(BaseOp):
+    """Counts from `start` up to `stop` by a positive `step`."""
+
+    traits = Traits(binds=("index",), regions=("body",), removable=True)
+    index: Value
+    start: Operand
+    stop: Operand
+    step: Operand
+    body: Region
+    op: Literal["for"] = "for"
+
+
+@node
+class Loop(BaseOp):
+    """Repeats until a `Jump` leaves it."""
+
+    traits = Traits(regions=("body",))
+    body: Region
+    op: Literal["loop"] = "loop"
+
+
+@node
+class Jump(BaseOp):
+    kind: Literal["break", "continue", "return"]
+    op: Literal["jump"] = "jump"
+
+
+@node
+class CellFunction:
+    """Computes one cell from the same cell of some fragments and from its position."""
+
+    cells: tuple[Value, ...]
+    row: Value
+    col: Value
+    body: Region
+    result: Operand
+
+
+@node
+class FragmentFill(BaseOp):
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    value: Operand
+    op: Literal["fragment_fill"] = "fragment_fill"
+
+
+@node
+class FragmentLoad(BaseOp):
+    """Loads from the corner of `view`, converting. Cells past its edge become `fill`."""
+
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    view: View
+    fill: Operand
+    op: Literal["fragment_load"] = "fragment_load"
+
+
+@node
+class FragmentStore(BaseOp):
+    """Stores the cells that lie inside `view`, after `function` if there is one, converting."""
+
+    traits = Traits(writes=("view",), orders_memory=True, lowered=False)
+    view: View
+    fragment: Fragment
+    function: CellFunction | None = None
+    op: Literal["fragment_store"] = "fragment_store"
+
+
+@node
+class FragmentCast(BaseOp):
+    """Copies between fragments of one extent, which may differ in type and role."""
+
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    source: Fragment
+    op: Literal["fragment_cast"] = "fragment_cast"
+
+
+@node
+class FragmentMap(BaseOp):
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    sources: tuple[Fragment, ...]
+    function: CellFunction
+    op: Literal["fragment_map"] = "fragment_map"
+
+
+@node
+class Execute(BaseOp):
+    """`acc += a @ b` on a warp's fragments."""
+
+    traits = Traits(writes=("acc",), lowered=False)
+    a: Fragment
+    b: Fragment
+    acc: Fragment
+    op: Literal["execute"] = "execute"
+
+
+@node
+class Tiles(BaseOp):
+    """Runs `body` once for each tile of `shape`, in some block of the grid and in any order."""
+
+    traits = Traits(binds=("corner",), regions=("body",), lowered=False)
+    corner: tuple[Value, ...]
+    shape: tuple[Operand, ...]
+    tile: tuple[Positive, ...]
+    body: Region
+    op: Literal["tiles"] = "tiles"
+
+
+@node
+class Stage:
+    """One operand of a pipeline. Lowering decides what the memory, offset and strides are."""
+
+    source: View
+    rows: Positive
+    cols: Positive
+    memory: Memory
+    offset: Value
+    strides: tuple[Value, Value]
+
+
+@node
+class Pipeline(BaseOp):
+    """Runs `body` on each pair of tiles: along the columns of `a` and down the rows of `b`."""
+
+    traits = Traits(regions=("body",), orders_memory=True, lowered=False)
+    a: Stage
+    b: Stage
+    body: Region
+    op: Literal["pipeline"] = "pipeline"
+
+
+@node
+class BlockMma(BaseOp):
+    """`acc += a @ b` over `depth` columns of `a`, by the whole block, in the given types."""
+
+    traits = Traits(writes=("acc",), lowered=False)
+    a: View
+    b: View
+    acc: Fragment
+    depth: Positive
+    dtypes: tuple[DType, DType]
+    op: Literal["block_mma"] = "block_mma"
+
+
+# fmt: off
+AnyOp = (
+    Compute | Position | Read | Write | Load | Store | Atomic | CopyAsync | CopyCommit | CopyWait
+    | Barrier | Shuffle | Mma | LoadMatrix | Intrinsic | Print | Assert | CheckIndex
+    | If | For | Loop | Jump
+    | FragmentFill | FragmentLoad | FragmentStore | FragmentCast | FragmentMap | Execute
+    | Tiles | Pipeline | BlockMma
+)
+# fmt: on
+Op = Annotated[AnyOp, Field(discriminator="op")]
+Region = tuple[Op, ...]

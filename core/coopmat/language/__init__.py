@@ -1,0 +1,1 @@
+"""The kernel language: Python source in, IR out."""

@@ -1,0 +1,118 @@
+"""Python's and NumPy's own functions, when they meet run-time values."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from coopmat import dtypes
+from coopmat.errors import KernelError
+from coopmat.ir import Expr, ops
+from coopmat.language import math as run_time
+from coopmat.language.context import current
+from coopmat.language.fragment import Fragment
+from coopmat.language.loops import Range
+from coopmat.language.tensor import Tensor
+
+
+class Text(tuple[Any, ...]):
+    """An f-string with run-time parts. It can only be printed."""
+
+
+def is_run_time(item: Any) -> bool:
+    if isinstance(item, tuple | list):
+        return any(map(is_run_time, item))
+    return isinstance(item, Expr | Fragment | Tensor)
+
+
+def kernel_print(*items: Any, sep: str = " ") -> None:
+    parts: list[Any] = []
+    for position, item in enumerate(items):
+        parts += [sep] * (position > 0) + (list(item) if isinstance(item, Text) else [item])
+    b, shown = current(), []
+    for part in parts:
+        if not isinstance(part, Expr):
+            shown.append(str(part))
+            continue
+        # Widened, so that an emitter has three formats to know.
+        wide = (
+            dtypes.f64
+            if part.dtype.is_float
+            else dtypes.u64
+            if part.dtype is dtypes.u64
+            else dtypes.i64
+        )
+        cells = [x for i in range(part.width) for x in (", ", part[i].to(wide).operand)][1:]
+        shown += cells if part.width == 1 else ["[", *cells, "]"]
+    b.emit(ops.Print, tuple(shown))
+
+
+def _fold(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *items: functools.reduce(function, items if len(items) > 1 else items[0])
+
+
+def _length(item: Any) -> Any:
+    return item.shape[0] if isinstance(item, Tensor) else len(item)
+
+
+def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Python's roundings give an int."""
+    return lambda x: x if x.dtype.is_integer else rounding(x).to(current().index)
+
+
+def _real(x: Any) -> Expr:
+    return current().expr(x, current().meet(x, 0.0))
+
+
+def truth(item: Any) -> Any:
+    """`bool(item)`, at compile time if it can be."""
+    if not isinstance(item, Expr):
+        return bool(item)
+    if item.width > 1:
+        raise KernelError(f"{item!r} is neither true nor false", hint="Use cm.where, or any().")
+    return item.to(dtypes.boolean)
+
+
+_SAME_NAME = ["sqrt", "exp", "exp2", "log", "log2", "tanh", "sin", "cos", "isnan", "isinf"]
+
+# What stands in for a function when one of its arguments is a run-time value.
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    range: Range,
+    len: _length,
+    min: _fold(run_time.minimum),
+    max: _fold(run_time.maximum),
+    any: lambda items: functools.reduce(operator.or_, map(truth, items)),
+    all: lambda items: functools.reduce(operator.and_, map(truth, items)),
+    divmod: lambda a, b: (a // b, a % b),
+    bool: truth,
+    float: _real,
+    int: lambda x: x if x.dtype.is_integer else x.to(current().index),
+    round: _whole(run_time.rint),
+    pow: run_time.pow,
+    operator.pow: run_time.pow,
+    operator.ipow: run_time.pow,
+    operator.not_: lambda x: ~truth(x),
+    math.floor: _whole(run_time.floor),
+    math.ceil: _whole(run_time.ceil),
+    math.trunc: _whole(run_time.trunc),
+    math.fabs: lambda x: abs(_real(x)),
+    math.erf: run_time.erf,
+    math.pow: lambda x, y: run_time.pow(_real(x), y),
+    np.abs: abs,
+    np.power: run_time.pow,
+    np.clip: lambda x, low, high: run_time.minimum(run_time.maximum(x, low), high),
+    **{
+        getattr(module, name): getattr(run_time, name)
+        for name in _SAME_NAME
+        for module in (math, np)
+    },
+    **{
+        getattr(np, name): getattr(run_time, name)
+        for name in ("minimum", "maximum", "where", "floor", "ceil", "trunc", "rint")
+    },
+}

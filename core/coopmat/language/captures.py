@@ -1,0 +1,164 @@
+"""Records what a kernel read from outside itself, so that a launch can tell if it has changed.
+
+A read is a step from the kernel's function, from a compile-time argument, or from an earlier
+read: a global, a closure cell, an attribute or an item. A launch repeats the steps and compares
+what they give. An array that they reach becomes a hidden argument, so only its type is compared.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from coopmat.capability import MmaSpec, Target
+from coopmat.dtypes import DType
+from coopmat.language.signature import TensorType
+from coopmat.layout import Layout, Role, Shape
+
+Step = Callable[[Any, Any], Any]
+Describe = Callable[[Any], TensorType | None]  # the type of an array; None for anything else
+
+_ATOMS = (int, str, bytes, type(None), range, DType, Shape, Role, MmaSpec, Layout, Target, np.dtype)
+_INEXACT = (float, complex, np.generic)
+_UNCHANGING = frozenset({"coopmat", "numpy", "ml_dtypes", *sys.stdlib_module_names})
+
+
+def global_of(function: types.FunctionType, name: str) -> Any:
+    if name in function.__globals__:
+        return function.__globals__[name]
+    if hasattr(builtins, name):
+        return getattr(builtins, name)
+    raise NameError(f"name {name!r} is not defined")
+
+
+def cell_of(function: types.FunctionType, index: int) -> Any:
+    assert function.__closure__
+    return function.__closure__[index].cell_contents
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module is one that does not change while a program runs."""
+    return (module or "").partition(".")[0] in _UNCHANGING
+
+
+class _Identity:
+    """Compares an object by identity, and keeps it alive so that its id is not reused."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.item is self.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
+def token(item: Any, describe: Describe) -> Hashable:
+    """What must stay equal for a trace that saw `item` to hold. Its contents are other reads."""
+    kind = type(item)
+    if isinstance(item, _ATOMS):
+        return kind, item
+    if kind is types.FunctionType:
+        # A lambda made anew for each call is the same lambda, but a library's is never read.
+        return item if is_library(item.__module__) else item.__code__  # type: ignore[no-any-return]
+    if isinstance(item, _INEXACT):
+        return kind, repr(item)  # tells -0 from 0, and makes NaN equal NaN
+    if isinstance(item, tuple | list):
+        return kind, len(item)
+    if isinstance(item, dict | set | frozenset):
+        return kind, tuple(item)
+    if kind in (types.MethodType, functools.partial):
+        return kind
+    if kind is types.ModuleType:
+        return item  # type: ignore[no-any-return]
+    return describe(item) or _Identity(item)
+
+
+class Captures:
+    def __init__(self, roots: Sequence[Any], describe: Describe) -> None:
+        self._describe = describe
+        self._values = list(roots)
+        self._reads: list[tuple[int, Step, Any]] = []
+        self._tokens: list[Hashable] = []
+        self._by_read: dict[tuple[int, Step, Any], int] = {}
+        self._by_identity: dict[int, int] = {}
+        self._twins: list[tuple[int, int]] = []
+        self._given: dict[int, Any] = {}
+        self.arrays: list[int] = []  # which values are hidden arguments, in order
+        self.declare: Callable[[str, TensorType], Any]  # makes a tensor of one
+
+    def root(self, index: int, name: str) -> Any:
+        return self._give(index, name)
+
+    def read(self, parent: Any, step: Step, key: Any, name: str = "") -> Any:
+        """`step(parent, key)`, recorded if `parent` came from outside the kernel."""
+        source = self._by_identity.get(id(parent))
+        return step(parent, key) if source is None else self._read(source, step, key, name or key)
+
+    def _read(self, source: int, step: Step, key: Any, name: Any) -> Any:
+        read = source, step, key
+        if read not in self._by_read:
+            item = step(self._values[source], key)
+            self._by_read[read] = len(self._values)
+            self._values.append(item)
+            self._reads.append(read)
+            self._tokens.append(token(item, self._describe))
+        return self._give(self._by_read[read], str(name))
+
+    def _give(self, index: int, name: str) -> Any:
+        """What the kernel sees of a value: a tensor for an array, and a copy of a container."""
+        if index not in self._given:
+            self._given[index] = self._convert(index, name)
+        return self._given[index]
+
+    def _convert(self, index: int, name: str) -> Any:
+        item = self._values[index]
+        if isinstance(item, _ATOMS + _INEXACT):
+            return item
+        if isinstance(item, tuple | list):
+            items = [self._read(index, operator.getitem, i, name) for i in range(len(item))]
+            return getattr(item, "_make", tuple if isinstance(item, tuple) else list)(items)
+        if isinstance(item, dict):
+            return {key: self._read(index, operator.getitem, key, key) for key in item}
+        if isinstance(item, set):
+            return set(item)
+        if isinstance(item, types.ModuleType | types.FunctionType | type):
+            if is_library(getattr(item, "__module__", item.__name__)):
+                return item
+        elif (kind := self._describe(item)) is not None:
+            self.arrays.append(index)
+            return self.declare(name, kind)
+        # Later reads are recorded from the first path to an object, so two paths must stay one.
+        first = self._by_identity.setdefault(id(item), index)
+        if first != index:
+            self._twins.append((first, index))
+        return item
+
+    def finish(self) -> list[Any]:
+        """Hands over the hidden arguments and lets go, so that a cached kernel keeps none alive."""
+        arrays = [self._values[index] for index in self.arrays]
+        self._values, self._given, self._by_identity = [], {}, {}
+        del self.declare
+        return arrays
+
+    def replay(self, roots: Sequence[Any]) -> list[Any] | None:
+        """The hidden arguments for these roots, or None if the kernel must be traced again."""
+        values = list(roots)
+        for (source, step, key), expected in zip(self._reads, self._tokens):
+            try:
+                values.append(step(values[source], key))
+            except (AttributeError, LookupError, NameError, ValueError):
+                return None
+            if token(values[-1], self._describe) != expected:
+                return None
+        if any(values[first] is not values[second] for first, second in self._twins):
+            return None
+        return [values[index] for index in self.arrays]

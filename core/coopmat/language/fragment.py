@@ -1,0 +1,294 @@
+"""Fragments: matrices that a warp holds, in whatever layout the target's instructions need."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from coopmat import dtypes, ir
+from coopmat.capability import MmaSpec
+from coopmat.dtypes import DType
+from coopmat.errors import KernelError
+from coopmat.ir import Expr, ops, walk
+from coopmat.ir.builder import SCALARS
+from coopmat.language import scalars
+from coopmat.language.context import current
+from coopmat.language.tensor import Tensor, matrix
+from coopmat.layout import Role, Shape
+
+MAX_CELLS = 1 << 20
+
+
+def _operator(function: Callable[[Any, Any], Any], form: str = "plain") -> Any:
+    def method(self: Fragment, other: Any) -> Any:
+        if not isinstance(other, (Fragment, *SCALARS)):
+            return NotImplemented
+        operands = (other, self) if form == "swapped" else (self, other)
+        return combine(function, operands, into=self if form == "in place" else None)
+
+    return method
+
+
+class Fragment:
+    """A mutable matrix. `b = a` aliases it; `execute`, `fill` and `+=` change it in place."""
+
+    __array_ufunc__ = None
+
+    def __init__(
+        self, role: Role, rows: int, cols: int, dtype: DType, instruction: str | None = None
+    ) -> None:
+        if rows * cols > MAX_CELLS:
+            raise KernelError(f"a fragment has at most {MAX_CELLS:,} cells, not {rows}x{cols}")
+        b = current()
+        self.ir = ir.Fragment(b.new_id(), b.assigning, role, rows, cols, dtype, instruction)
+
+    @staticmethod
+    def empty(role: Role, shape: Shape | MmaSpec, dtype: DType | None = None) -> Fragment:
+        """A fragment that holds nothing yet. With an `MmaSpec`, `dtype` defaults to its own."""
+        if not isinstance(role, Role):
+            raise KernelError(f"the role of a fragment is cm.Role.A, B or ACC, not {role!r}")
+        if isinstance(shape, MmaSpec):
+            element = dtypes.as_dtype(dtype or shape.dtype(role))
+            return Fragment(role, *shape.shape.of(role), element, shape.instruction)
+        if not isinstance(shape, Shape):
+            raise KernelError(f"the shape of a fragment is a cm.Shape(m, n, k), not {shape!r}")
+        if dtype is None:
+            raise KernelError("a fragment made from a Shape needs a dtype")
+        return Fragment(role, *shape.of(role), dtypes.as_dtype(dtype))
+
+    @staticmethod
+    def full(
+        role: Role, shape: Shape | MmaSpec, value: Any, dtype: DType | None = None
+    ) -> Fragment:
+        """A fragment with `value` in every cell."""
+        fragment = Fragment.empty(role, shape, dtype)
+        fragment.fill(value)
+        return fragment
+
+    @staticmethod
+    def load(
+        role: Role, shape: Shape | MmaSpec, view: Tensor, dtype: DType | None = None, fill: Any = 0
+    ) -> Fragment:
+        """Loads from the corner of `view`, converting to `dtype`. Past its edge lies `fill`.
+
+        Without `dtype`, an operand keeps the view's type, and an accumulator widens to f32, i32
+        or f64.
+        """
+        stored = matrix(view, "Fragment.load").dtype
+        if dtype is None and not isinstance(shape, MmaSpec):
+            dtype = dtypes.accumulator(stored) if role is Role.ACC else stored
+        b, fragment = current(), Fragment.empty(role, shape, dtype)
+        b.emit(ops.FragmentLoad, fragment.ir, view.view(), _cell(fill, fragment.dtype))
+        return fragment
+
+    @property
+    def role(self) -> Role:
+        return self.ir.role
+
+    @property
+    def dtype(self) -> DType:
+        return self.ir.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Its rows and columns."""
+        return self.ir.rows, self.ir.cols
+
+    def __repr__(self) -> str:
+        return f"a {self.ir.rows}x{self.ir.cols} {self.dtype} fragment in role {self.role.name}"
+
+    def __bool__(self) -> bool:
+        raise KernelError(f"{self!r} is neither true nor false")
+
+    def like(self, dtype: DType | None = None, role: Role | None = None) -> Fragment:
+        """An empty fragment of the same extent."""
+        same_role = role in (None, self.role)
+        instruction = self.ir.instruction if same_role and dtype in (None, self.dtype) else None
+        return Fragment(role or self.role, *self.shape, dtype or self.dtype, instruction)
+
+    def fill(self, value: Any) -> None:
+        current().emit(ops.FragmentFill, self.ir, _cell(value, self.dtype))
+
+    def assign(self, source: Fragment) -> Fragment:
+        """Copies the cells of `source`, which may have another type and role, into this one."""
+        _require_same_extent([self, source])
+        if source is not self:
+            current().emit(ops.FragmentCast, self.ir, source.ir)
+        return self
+
+    def copy(self) -> Fragment:
+        return self.like().assign(self)
+
+    def map(self, function: Callable[..., Any], dtype: DType | None = None) -> Fragment:
+        """A new fragment of `function(x)`, or of `function(x, row, col)`, for each cell."""
+        cells = _cell_function([self], _by_arity(function))
+        result = self.like(dtypes.as_dtype(dtype or _result_type([self], cells.result.dtype)))
+        current().emit(ops.FragmentMap, result.ir, (self.ir,), cells)
+        return result
+
+    __add__, __radd__, __iadd__ = (
+        _operator(operator.add, f) for f in ("plain", "swapped", "in place")
+    )
+    __sub__, __rsub__, __isub__ = (
+        _operator(operator.sub, f) for f in ("plain", "swapped", "in place")
+    )
+    __mul__, __rmul__, __imul__ = (
+        _operator(operator.mul, f) for f in ("plain", "swapped", "in place")
+    )
+    __truediv__, __rtruediv__, __itruediv__ = (
+        _operator(operator.truediv, form) for form in ("plain", "swapped", "in place")
+    )
+
+    def __neg__(self) -> Fragment:
+        return combine(operator.neg, [self])
+
+    def __abs__(self) -> Fragment:
+        return combine(abs, [self])
+
+
+def combine(
+    function: Callable[..., Any], operands: Sequence[Any], into: Fragment | None = None
+) -> Fragment:
+    """`function` of fragments and scalars, cell by cell."""
+    fragments = [operand for operand in operands if isinstance(operand, Fragment)]
+    _require_same_extent(fragments)
+
+    def on_cells(cells: list[Expr], row: Expr, col: Expr) -> Any:
+        remaining = iter(cells)
+        return function(*(next(remaining) if isinstance(x, Fragment) else x for x in operands))
+
+    cells = _cell_function(fragments, on_cells)
+    dtype = _result_type(fragments, cells.result.dtype)
+    if into is not None and dtype.is_float and not into.dtype.is_float:
+        raise KernelError(f"cannot put {dtype} results into {into!r} in place", hint="Use cm.cast.")
+    result = fragments[0].like(dtype) if into is None else into
+    current().emit(ops.FragmentMap, result.ir, tuple(f.ir for f in fragments), cells)
+    return result
+
+
+def execute(a: Fragment, b: Fragment, acc: Fragment, out: Fragment | None = None) -> Fragment:
+    """`acc += a @ b`. With `out`, the sum goes there and `acc` is left alone."""
+    for fragment, role in (
+        (a, Role.A),
+        (b, Role.B),
+        (acc, Role.ACC),
+        (acc if out is None else out, Role.ACC),
+    ):
+        require_role(fragment, role, "cm.execute")
+    if (a.ir.rows, a.ir.cols, b.ir.cols) != (acc.ir.rows, b.ir.rows, acc.ir.cols):
+        shapes = ["x".join(map(str, fragment.shape)) for fragment in (a, b, acc)]
+        raise KernelError(
+            "cannot add the product of a {} and a {} fragment to a {} one".format(*shapes),
+            hint="Make all three from the same cm.Shape.",
+        )
+    total = acc
+    if out is not None and out is not acc:
+        total = out if out.dtype.holds(acc.dtype) else acc.like()
+        total.assign(acc)
+    require_accumulates(total, a.dtype, b.dtype)
+    current().emit(ops.Execute, a.ir, b.ir, total.ir)
+    return total if out is None else out.assign(total)
+
+
+def cast(value: Any, dtype: DType, role: Role | None = None, saturate: bool = False) -> Any:
+    """A fragment or a number in another type, rounded to nearest even.
+
+    With `saturate`, what is out of range becomes the nearest finite value. `role` gives a
+    fragment a new role: an accumulator can become the next product's A.
+    """
+    dtype = dtypes.as_dtype(dtype)
+    if not isinstance(value, Fragment):
+        return scalars.convert(value, dtype, saturate)
+    if saturate:
+        value = combine(lambda x: scalars.convert(x, dtype, True), [value], into=value.like(dtype))
+    return value.like(dtype, role and Role(role)).assign(value)
+
+
+def store(view: Tensor, value: Any, epilogue: Callable[..., Any] | None = None) -> None:
+    """Stores a fragment or a vector at the corner of `view`, in the view's type.
+
+    What lies past the view's edge is dropped. `epilogue(x)` or `epilogue(x, row, col)` is applied
+    to each cell of a fragment on its way, and is given only positions inside the view.
+    """
+    if not isinstance(value, Fragment):
+        if epilogue is not None:
+            raise KernelError("only a fragment can be stored with an epilogue")
+        scalars.store_vector(view, value)
+        return
+    target = matrix(view, "cm.store").writable().view()
+    cells = epilogue and _cell_function([value], _by_arity(epilogue))
+    current().emit(ops.FragmentStore, target, value.ir, cells)
+
+
+def require_role(fragment: Any, role: Role, user: str) -> None:
+    if not isinstance(fragment, Fragment) or fragment.role is not role:
+        hint = f"Change its role with cm.cast(fragment, dtype, role=cm.Role.{role.name})."
+        raise KernelError(
+            f"{user} needs a fragment in role {role.name}, not {fragment!r}",
+            hint=hint if isinstance(fragment, Fragment) else None,
+        )
+
+
+def require_accumulates(acc: Fragment, a: DType, b: DType) -> None:
+    """Refuses an accumulator into which products of those types would have to be narrowed."""
+    summed = dtypes.accumulator(acc.dtype)
+    if acc.dtype.bits < 16 or not (summed.holds(a) and summed.holds(b)):
+        raise KernelError(
+            f"products of {a} and {b} cannot be summed in {acc.dtype}",
+            hint=f"Give the accumulator the type {dtypes.accumulator(dtypes.common(a, b))}.",
+        )
+
+
+def arity(function: Callable[..., Any]) -> int:
+    """How many positional arguments `function` cannot do without."""
+    return sum(
+        parameter.default is parameter.empty
+        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        for parameter in inspect.signature(function).parameters.values()
+    )
+
+
+def _cell(value: Any, dtype: DType) -> Expr:
+    if not isinstance(value, SCALARS) or getattr(value, "width", 1) > 1:
+        raise KernelError(f"a fragment is filled with one number, not {value!r}")
+    return current().expr(value, dtype)
+
+
+def _require_same_extent(fragments: Sequence[Fragment]) -> None:
+    for other in fragments:
+        if other.shape != fragments[0].shape:
+            raise KernelError(f"{fragments[0]!r} and {other!r} differ in extent")
+
+
+def _result_type(fragments: Sequence[Fragment], computed: DType) -> DType:
+    """Floats keep the type that they share, although the arithmetic is done in at least f32."""
+    own = fragments[0].dtype
+    shared = all(fragment.dtype is own for fragment in fragments)
+    return own if shared and own.is_float and computed.is_float else computed
+
+
+def _by_arity(function: Callable[..., Any]) -> Callable[[list[Expr], Expr, Expr], Any]:
+    count = 3 if arity(function) > 1 else 1
+    return lambda cells, row, col: current().call(function, *(cells[0], row, col)[:count])
+
+
+def _cell_function(
+    sources: Sequence[Fragment], function: Callable[[list[Expr], Expr, Expr], Any]
+) -> ops.CellFunction:
+    b = current()
+    cells = [b.value(source.dtype) for source in sources]
+    row, col, location = b.value(b.index), b.value(b.index), b.location
+    with b.region() as body:
+        result = function([b.expr(cell) for cell in cells], b.expr(row), b.expr(col))
+        b.location = location
+        if not isinstance(result, SCALARS) or getattr(result, "width", 1) > 1:
+            raise KernelError(f"a function of a cell must return one number, not {result!r}")
+        returned = b.expr(result).operand
+    # It runs any number of times for a cell, and in lanes that may have diverged.
+    for op in walk.walk(body):
+        if op.traits.orders_memory or not op.traits.lowered or isinstance(op, ops.Shuffle):
+            cause = "a function of a cell may compute and read, but not write or synchronise"
+            raise KernelError(cause, op.location)
+    return ops.CellFunction(tuple(cells), row, col, tuple(body), returned)

@@ -1,0 +1,185 @@
+"""What a kernel's `for` can run over, and the block's own product."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from coopmat import dtypes
+from coopmat.dtypes import DType
+from coopmat.errors import KernelError
+from coopmat.ir import Expr, Memory, ops
+from coopmat.language.context import current
+from coopmat.language.fragment import Fragment, require_accumulates, require_role
+from coopmat.language.signature import ALIGNMENT
+from coopmat.language.tensor import Tensor, matrix
+from coopmat.layout import Role, Shape, cdiv
+
+MAX_UNROLL = 4096
+
+
+class RunTimeLoop(abc.ABC):
+    """A loop that becomes IR."""
+
+    name: str
+    allows_jumps = False  # block-level loops must be run to their end by every thread
+
+    @abc.abstractmethod
+    def body(self) -> contextlib.AbstractContextManager[Any]:
+        """Opens the loop's region, and gives the value for the loop's variable."""
+
+    def __iter__(self) -> Iterator[Any]:
+        raise KernelError(
+            f"{self.name} runs when the kernel does, so only a `for` statement can go through it"
+        )
+
+
+class Range(RunTimeLoop):
+    name = "this range()"
+    allows_jumps = True
+
+    def __init__(self, *bounds: Any) -> None:
+        b = current()
+        if not 1 <= len(bounds) <= 3 or not all(b.type_of(x).is_integer for x in bounds):
+            raise KernelError(f"range() takes one to three integers, not {bounds}")
+        self.start, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        if not isinstance(self.step, Expr) and self.step == 0:
+            raise KernelError("the step of range() must not be zero")
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[Expr]:
+        b, start, stop, step = current(), self.start, self.stop, self.step
+        if not isinstance(step, Expr) and step > 0:
+            with b.loop(start, stop, step) as index:
+                yield index
+            return
+        # Floor division gives the count for either sign, and no trips for a step of zero.
+        with b.loop(0, -((b.expr(start) - stop) // step)) as trip:
+            yield start + trip * step
+
+
+class Forever(RunTimeLoop):
+    name = "a while loop"
+    allows_jumps = True
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        b = current()
+        with b.region(repeats=True) as body:
+            yield None
+        b.emit(ops.Loop, tuple(body))
+
+
+def unroll(*items: Any) -> list[Any]:
+    """Makes a `for` run at compile time, over a sequence or over the arguments of `range`."""
+    sequence = range(*items) if len(items) != 1 or hasattr(items[0], "__index__") else items[0]
+    values = list(itertools.islice(sequence, MAX_UNROLL + 1))
+    if len(values) > MAX_UNROLL:
+        hint = "Use range(), which loops at run time."
+        raise KernelError(f"a loop is unrolled at most {MAX_UNROLL} times", hint=hint)
+    return values
+
+
+def _tile_sizes(rank: int, tile: Any) -> tuple[int, ...]:
+    given = (
+        (tile.m, tile.n) if hasattr(tile, "m") else tile if isinstance(tile, Sequence) else [tile]
+    )
+    sizes = tuple(map(operator.index, given))
+    if len(sizes) > rank or min(sizes, default=0) < 1:
+        raise KernelError(
+            f"{sizes} is no tile for {rank} axes: it needs a positive size for the last ones"
+        )
+    return (1,) * (rank - len(sizes)) + sizes
+
+
+def tile_count(shape: Sequence[int], tile: Shape | Sequence[int] | int) -> int:
+    """How many tiles `cm.tiles(shape, tile)` has: the grid that gives each block one."""
+    return math.prod(map(cdiv, shape, _tile_sizes(len(shape), tile)))
+
+
+class tiles(RunTimeLoop):
+    """Loops over the corners of the tiles that cover `shape`, shared out among the grid's blocks.
+
+    `tile` gives the sizes along the last axes, or is a `Shape` for its m and n. Each tile is run
+    once whatever the size of the grid, in an order that suits the target.
+    """
+
+    name = "cm.tiles"
+
+    def __init__(self, shape: Sequence[Any] | Tensor, tile: Shape | Sequence[int] | int) -> None:
+        self.shape = shape.shape if isinstance(shape, Tensor) else tuple(shape)
+        self.tile = _tile_sizes(len(self.shape), tile)
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[Any]:
+        b, location = current(), current().location
+        shape = tuple(b.expr(extent, b.index).operand for extent in self.shape)
+        corner = tuple(b.value(b.index) for _ in shape)
+        with b.region(repeats=True) as body:
+            yield tuple(map(b.expr, corner))
+        b.location = location
+        b.emit(ops.Tiles, corner, shape, self.tile, tuple(body))
+
+
+class pipeline(RunTimeLoop):
+    """Loops over pairs of tiles: m x k along the first rows of `a`, k x n down those columns of `b`.
+
+    The whole block takes part. Tiles are read-only, last one iteration, and are zero past the
+    edges of `a` and `b`. The target fetches them ahead where it can.
+    """
+
+    name = "cm.pipeline"
+
+    def __init__(self, a: Tensor, b: Tensor, *, tile: Shape) -> None:
+        if not isinstance(tile, Shape):
+            raise KernelError(f"the tile of cm.pipeline is a cm.Shape(m, n, k), not {tile!r}")
+        self.sources = {Role.A: matrix(a, self.name), Role.B: matrix(b, self.name)}
+        self.tile = tile
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[tuple[Tensor, ...]]:
+        b, location = current(), current().location
+        stages, staged = [], []
+        for role, source in self.sources.items():
+            memory = Memory(
+                b.new_id(), f"{source.memory.name}_tile", "stage", source.dtype, ALIGNMENT
+            )
+            offset, strides, shape = (
+                b.value(b.index),
+                (b.value(b.index), b.value(b.index)),
+                self.tile.of(role),
+            )
+            stages.append(ops.Stage(source.view(), *shape, memory, offset, strides))
+            staged.append(Tensor(memory, shape, tuple(map(b.expr, strides)), b.expr(offset)))
+        with b.region(repeats=True) as body:
+            yield tuple(staged)
+        b.location = location
+        b.emit(ops.Pipeline, *stages, tuple(body))
+
+
+def block_mma(
+    a: Tensor, b: Tensor, acc: Fragment, dtype: DType | tuple[DType, DType] | None = None
+) -> None:
+    """`acc += a @ b` by the whole block, for tiles of `cm.pipeline` or views of shared memory.
+
+    From here on `acc` belongs to the block, and the target decides where its cells live. The
+    operands are converted to `dtype` (one, or one for each) if it is given: `cm.tf32` opts in.
+    """
+    require_role(acc, Role.ACC, "cm.block_mma")
+    a, b = matrix(a, "cm.block_mma"), matrix(b, "cm.block_mma")
+    if not all(isinstance(extent, int) for extent in a.shape + b.shape):
+        raise KernelError(
+            "cm.block_mma needs operands whose shapes are known at compile time",
+            hint="Take them from cm.pipeline or cm.shared.",
+        )
+    if (a.shape[0], b.shape[1], a.shape[1]) != (*acc.shape, b.shape[0]):
+        raise KernelError(f"cannot add the product of {a.shape} and {b.shape} tiles to {acc!r}")
+    asked = dtype if isinstance(dtype, tuple) else (dtype or a.dtype, dtype or b.dtype)
+    types = tuple(map(dtypes.as_dtype, asked))
+    require_accumulates(acc, *types)
+    current().emit(ops.BlockMma, a.view(), b.view(), acc.ir, a.shape[1], types)

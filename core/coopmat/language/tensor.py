@@ -1,0 +1,165 @@
+"""Arrays as a kernel sees them."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from coopmat.dtypes import DType
+from coopmat.errors import KernelError
+from coopmat.ir import Expr, Memory, View, Window, ops
+from coopmat.ir.builder import SCALARS
+from coopmat.language.context import current
+from coopmat.language.signature import NARROW_LIMIT
+
+Index = Any  # an int at compile time, or an Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A strided view of an array argument, of shared memory or of a pipeline's tile.
+
+    Index it as in NumPy. Slices clamp. An integer that is out of range is a bug: the simulator
+    reports it, and a device reads zero or drops the write.
+    """
+
+    memory: Memory
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]  # in elements
+    offset: Index = 0
+    guard: Any = True
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def __repr__(self) -> str:
+        return f"the {self.ndim}-dimensional {self.dtype} tensor {self.memory.name}"
+
+    def __iter__(self) -> Any:
+        raise KernelError(f"cannot iterate over {self!r}", hint="Loop over range(len(tensor)).")
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self.part(key)
+        if part.ndim:
+            return part
+        return current().load(part.memory, part.offset, guard=part.guard)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        part = self.part(key).writable()
+        if part.ndim or not isinstance(value, SCALARS) or getattr(value, "width", 1) > 1:
+            raise KernelError(
+                f"only one number can be assigned to {self!r}, with an index for each axis",
+                hint="Store a fragment or a vector with cm.store(view, value).",
+            )
+        current().store(part.memory, part.offset, value, part.guard)
+
+    def part(self, key: Any) -> Tensor:
+        """`self[key]`, but a view even where it is one element."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        named = sum(item is not None and item is not ... for item in keys)
+        if named > self.ndim:
+            raise KernelError(f"{named} indices are too many for {self!r}")
+        gap = next((i for i, item in enumerate(keys) if item is ...), len(keys))
+        keys[gap : gap + 1] = [slice(None)] * (self.ndim - named)
+
+        axes = iter(enumerate(zip(self.shape, self.strides)))
+        shape: list[Index] = []
+        strides: list[Index] = []
+        offset, guard = self.offset, self.guard
+        for item in keys:
+            if item is None:
+                shape, strides = [*shape, 1], [*strides, 0]
+                continue
+            axis, (extent, stride) = next(axes)
+            if isinstance(item, slice):
+                start, length, step = _slice(item, extent)
+                shape, strides = (
+                    [*shape, length],
+                    [*strides, stride if step == 1 else stride * step],
+                )
+            else:
+                start, inside = _index(item, extent, f"axis {axis} of {self.memory.name}")
+                guard = guard & inside
+            offset = offset + start * stride
+        return Tensor(self.memory, tuple(shape), tuple(strides), offset, guard)
+
+    def writable(self) -> Tensor:
+        if self.memory.space == "stage":
+            raise KernelError("the tiles of cm.pipeline are read-only", hint="Use cm.shared.")
+        return self
+
+    def view(self) -> View:
+        return Window.of(
+            current(), self.memory, self.shape, self.strides, self.offset, self.guard
+        ).view()
+
+
+def matrix(tensor: Any, user: str) -> Tensor:
+    """`tensor`, checked to be what `user` needs: a view with rows and columns."""
+    if not isinstance(tensor, Tensor) or tensor.ndim != 2:
+        hint = "Index its batch axes first, as in t[i], or add an axis, as in t[None, :]."
+        raise KernelError(
+            f"{user} needs a 2-dimensional tensor, not {tensor!r}",
+            hint=hint if isinstance(tensor, Tensor) else None,
+        )
+    return tensor
+
+
+def _integer(item: Any) -> Index:
+    if isinstance(item, Expr) and item.dtype.is_integer and item.width == 1:
+        return item
+    if isinstance(item, Expr | bool) or not hasattr(item, "__index__"):
+        raise KernelError(f"an index must be an integer, not {item!r}")
+    return operator.index(item)
+
+
+def _index(item: Any, extent: Index, subject: str) -> tuple[Index, Any]:
+    """An integer index, and whether it is in range. Only a literal counts from the end."""
+    b, index = current(), _integer(item)
+    if isinstance(index, int) and index < 0:
+        index += extent
+    if isinstance(index, int) and isinstance(extent, int) and 0 <= index < extent:
+        return index, True
+    index = b.expr(index)
+    b.emit(ops.CheckIndex, index, b.expr(extent), subject)
+    return index.to(b.index), (index >= 0) & (index < extent)
+
+
+def _slice(item: slice, extent: Index) -> tuple[Index, Index, int]:
+    """The start, length and step of a slice, by NumPy's rules."""
+    step = 1 if item.step is None else _integer(item.step)
+    if not isinstance(step, int) or step == 0:
+        raise KernelError("the step of a slice must be known at compile time, and not zero")
+    start, stop = (None if end is None else _integer(end) for end in (item.start, item.stop))
+    if not any(isinstance(x, Expr) for x in (start, stop, extent)):
+        chosen = range(extent)[start:stop:step]
+        return chosen.start, len(chosen), step
+
+    b, lowest = current(), 0 if step > 0 else -1
+
+    def from_front(end: Index) -> Expr:
+        end = b.expr(end)
+        if b.meet(end, b.expr(0)) is not b.index:  # it must not wrap around as it narrows
+            end = b.min(end, NARROW_LIMIT if b.index.bits == 32 else b.index.max)
+            end = b.max(end, -NARROW_LIMIT) if end.dtype.kind == "int" else end
+        end = end.to(b.index)
+        return b.select(end < 0, b.max(end + extent, lowest), end)
+
+    if step > 0:
+        # A start past the end is left as it is: the view is empty, and it keeps its alignment.
+        first = 0 if start is None else from_front(start)
+        distance = (extent if stop is None else b.min(from_front(stop), extent)) - first
+    else:
+        first = extent - 1 if start is None else b.min(from_front(start), extent - 1)
+        distance = first - (-1 if stop is None else from_front(stop))
+    return first, (b.max(distance, 0) + (abs(step) - 1)) // abs(step), step

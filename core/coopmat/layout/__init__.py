@@ -1,0 +1,8 @@
+"""Where the cells of a matrix live: in the lanes of a warp, or in shared memory."""
+
+from coopmat.layout.linear import Cell, Layout
+from coopmat.layout.shape import Role, Shape, cdiv
+from coopmat.layout.swizzle import Swizzle
+from coopmat.layout.tiling import Tiling
+
+__all__ = ["Cell", "Layout", "Role", "Shape", "Swizzle", "Tiling", "cdiv"]

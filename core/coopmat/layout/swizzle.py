@@ -1,0 +1,49 @@
+"""The XOR swizzle that spreads the rows of a shared tile over the memory banks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+_CHUNK_BYTES = 16  # the widest access of one lane
+_BANK_BYTES = 128  # 32 banks of 4 bytes
+
+
+@dataclass(frozen=True)
+class Swizzle:
+    """Moves an element offset to `offset ^ ((offset >> shift) & mask)`.
+
+    With rows of 128 bytes, chunk c of row r lands where chunk c ^ (r % 8) would be:
+
+        row 0   0 1 2 3 4 5 6 7
+        row 1   1 0 3 2 5 4 7 6
+        row 2   2 3 0 1 6 7 4 5
+
+    so the same chunk of eight rows lies in eight different groups of banks.
+    """
+
+    shift: int
+    mask: int
+
+    @staticmethod
+    def for_rows(length: int, itemsize: int) -> Swizzle | None:
+        """The swizzle for rows of `length` elements, or None if they need or allow none."""
+        row_bytes, chunk = length * itemsize, _CHUNK_BYTES // itemsize
+        if row_bytes <= _CHUNK_BYTES or length & length - 1:
+            return None
+        chunks = min(row_bytes, _BANK_BYTES) // _CHUNK_BYTES
+        shift = (max(row_bytes, _BANK_BYTES) // _CHUNK_BYTES).bit_length() - 1
+        return Swizzle(shift, (chunks - 1) * chunk)
+
+    @property
+    def chunk(self) -> int:
+        """How many neighbouring elements stay together."""
+        return self.mask & -self.mask
+
+    @property
+    def period(self) -> int:
+        """The pattern repeats after this many elements."""
+        return 1 << self.mask.bit_length() + self.shift
+
+    def __call__(self, offset: Any) -> Any:
+        return offset ^ ((offset >> self.shift) & self.mask)

@@ -1,0 +1,51 @@
+"""The kernels behind `cm.matmul`. One source serves every target."""
+
+from typing import Any
+
+from coopmat.language.fragment import Fragment, cast, store
+from coopmat.language.loops import block_mma, pipeline, tiles
+from coopmat.language.signature import Const
+from coopmat.language.tensor import Tensor
+from coopmat.language.threads import num_warps, thread_id, warp_size
+from coopmat.layout import Role
+from coopmat.runtime.kernel import kernel
+
+
+@kernel
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    c: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    tile: Const,
+    types: Const,
+    epilogue: Const,
+) -> None:
+    """`out = epilogue(alpha * a @ b + beta * c)`. Any of c, alpha, beta and epilogue may be None."""
+
+    def finish(x: Any, row: Any, col: Any) -> Any:
+        row, col, x = top + row, left + col, cast(x, types.scaled)
+        if alpha is not None:
+            x *= alpha
+        if c is not None:
+            x += cast(c[*batch, row, col], types.scaled) * (1 if beta is None else beta)
+        return x if epilogue is None else epilogue(*(x, row, col, tuple(batch))[: types.arity])
+
+    for *batch, top, left in tiles(out.shape, tile):  # noqa: B007 (finish reads them)
+        acc = Fragment.full(Role.ACC, tile, 0, types.acc)
+        for a_tile, b_tile in pipeline(a[*batch, top:, :], b[*batch, :, left:], tile=tile):
+            block_mma(a_tile, b_tile, acc, types.operands)
+        store(out[*batch, top:, left:], acc, finish)
+
+
+COPY_TILE = 1024
+
+
+@kernel
+def copy(source: Tensor, out: Tensor) -> None:
+    for *outer, start in tiles(out.shape, COPY_TILE):
+        end = min(start + COPY_TILE, out.shape[-1])
+        for i in range(start + thread_id(), end, num_warps() * warp_size()):
+            out[*outer, i] = source[*outer, i]

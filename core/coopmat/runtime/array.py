@@ -1,0 +1,202 @@
+"""One description for every array: ours, NumPy's or another library's, on the host or a device."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from coopmat import dtypes
+from coopmat.dtypes import DType
+from coopmat.errors import ArgumentError
+from coopmat.runtime import dlpack
+
+if TYPE_CHECKING:
+    from coopmat.runtime.device import Device
+
+_NUMPY_TYPES: dict[Any, DType] = {}
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
+    """A shape as a user gave it, checked."""
+    given = shape if isinstance(shape, Sequence) else [shape]
+    if not all(hasattr(extent, "__index__") and extent >= 0 for extent in given):
+        raise ArgumentError(f"a shape is made of integers that are not negative, not {shape!r}")
+    return tuple(map(operator.index, given))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Stands for an aligned array in `compile`. It is row-major unless `strides` say otherwise."""
+
+    shape: Sequence[int]
+    dtype: Any
+    strides: Sequence[int] | None = None  # in elements
+
+
+def is_array(item: Any) -> bool:
+    return isinstance(item, np.ndarray | Array | TensorSpec) or hasattr(type(item), "__dlpack__")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Array:
+    """A strided array. Those that a device makes stay on it until `numpy()` is called."""
+
+    address: int  # of the element whose indices are all 0
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: DType
+    owner: Any  # keeps the memory alive; a TensorSpec if there is none
+    device: Device | None = None
+    on_host: bool = True
+    writable: bool = True
+    foreign: bool = False  # another library will use it next, and cannot know of our work
+    blank: bool = False  # what it holds does not matter yet
+    original: NDArray[Any] | None = None  # the irregular host array that it is a copy of
+
+    @staticmethod
+    def of(item: Any) -> Array:
+        """Any array, shared and not copied. Lists and the like are converted by NumPy."""
+        if isinstance(item, np.ndarray):
+            return Array.of_numpy(item)
+        if isinstance(item, Array):
+            return item
+        if isinstance(item, TensorSpec):
+            shape = extents(item.shape)
+            strides = row_major(shape) if item.strides is None else tuple(item.strides)
+            if len(strides) != len(shape):
+                raise ArgumentError(f"{item} needs one stride for each axis")
+            return Array(0, shape, strides, dtypes.as_dtype(item.dtype), item)
+        if is_array(item) and not isinstance(item, np.generic):
+            return _of_dlpack(item)
+        try:
+            return Array.of_numpy(np.asarray(item))
+        except ValueError as error:
+            raise ArgumentError(f"this {type(item).__name__} is not an array: {error}") from None
+
+    @staticmethod
+    def of_numpy(array: NDArray[Any], device: Device | None = None) -> Array:
+        dtype = _NUMPY_TYPES.get(array.dtype)
+        if dtype is None:
+            dtype = _NUMPY_TYPES[array.dtype] = dtypes.as_dtype(array.dtype)
+        if type(array) is not np.ndarray and np.ma.is_masked(array):
+            raise ArgumentError(
+                "an array has masked elements", hint="Give them a value with .filled()."
+            )
+        flags, size = array.flags, dtype.itemsize
+        if not (flags.aligned and array.dtype.isnative):
+            copy = Array.of_numpy(np.array(array, dtype.numpy))
+            return replace(copy, original=array, writable=flags.writeable)
+        strides = tuple([stride // size for stride in array.strides])
+        # A broadcast array warns if it is asked whether it is writable, but not by this route.
+        address, read_only = array.__array_interface__["data"]
+        return Array(address, array.shape, strides, dtype, array, device, True, not read_only)
+
+    def __repr__(self) -> str:
+        where = self.device.name if self.device else "the host"
+        return f"<Array {self.shape} of {self.dtype} on {where}>"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def offset(self) -> int:
+        """How many elements the first lies above the lowest. Only negative strides give any."""
+        if not self.strides or min(self.strides) >= 0 or 0 in self.shape:
+            return 0
+        return sum((1 - n) * stride for n, stride in zip(self.shape, self.strides) if stride < 0)
+
+    @property
+    def base(self) -> int:
+        """The lowest address."""
+        return self.address - self.offset * self.dtype.itemsize
+
+    @property
+    def span_bytes(self) -> int:
+        """From the lowest address to the end of the highest element."""
+        reach = sum((n - 1) * abs(stride) for n, stride in zip(self.shape, self.strides))
+        return 0 if 0 in self.shape else (reach + 1) * self.dtype.itemsize
+
+    @property
+    def T(self) -> Array:
+        return self.viewed(self.shape[::-1], self.strides[::-1])
+
+    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0) -> Array:
+        """The same memory, from `skip` elements on, under another shape."""
+        return Array(
+            *(self.address + skip * self.dtype.itemsize, shape, strides, self.dtype, self.owner),
+            *(self.device, self.on_host, self.writable, self.foreign, self.blank, self.original),
+        )
+
+    def __getitem__(self, key: Any) -> Array:
+        """A view, by integers, slices, `None` and `...`."""
+        keys = key if isinstance(key, tuple) else (key,)
+        if not all(k is None or k is ... or isinstance(k, int | np.integer | slice) for k in keys):
+            raise ArgumentError(f"a device's array is indexed by integers and slices, not {key!r}")
+        # NumPy works out the view, on a stand-in whose elements are bytes and are never read.
+        stand_in = as_strided(np.empty(1, np.uint8), self.shape, self.strides)
+        view = stand_in[keys if ... in keys else (*keys, ...)]
+        return self.viewed(view.shape, view.strides, view.ctypes.data - stand_in.ctypes.data)
+
+    def overlaps(self, other: Array) -> bool:
+        """Whether the two may share memory."""
+        if self.on_host is not other.on_host:
+            return False
+        base, other_base = self.base, other.base
+        if base <= other_base:
+            return other_base < base + self.span_bytes
+        return base < other_base + other.span_bytes
+
+    def over(self, buffer: Any, offset: int = 0) -> NDArray[Any]:
+        """This shape and these strides on a host buffer, in which `base` is at byte `offset`."""
+        size = self.dtype.itemsize
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(
+            self.shape, self.dtype.numpy, buffer, offset + self.offset * size, strides
+        )
+
+    def numpy(self) -> NDArray[Any]:
+        """The values on the host: a view if they are there already, else a copy."""
+        if self.size == 0:
+            return np.empty(self.shape, self.dtype.numpy)
+        if self.on_host:
+            memory: Any = (ctypes.c_uint8 * self.span_bytes).from_address(self.base)
+            memory.owner = self.owner
+            return self.over(memory if self.writable else memoryview(memory).toreadonly())
+        buffer = np.empty(self.span_bytes, np.uint8)
+        self.device.download(buffer.ctypes.data, self.base, buffer.size)  # type: ignore[union-attr]
+        return self.over(buffer)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+
+def _of_dlpack(item: Any) -> Array:
+    address, shape, strides, dtype, place, writable, capsule = dlpack.read(item)
+    array = Array(
+        address, shape, strides or row_major(shape), dtype, (item, capsule), writable=writable
+    )
+    if place[0] in dlpack.HOST_TYPES:
+        return Array.of_numpy(array.numpy()) if address % dtype.itemsize else array
+    from coopmat.runtime.devices import holder  # devices make arrays, so it imports this module
+
+    return replace(array, device=holder(*place), on_host=False, foreign=True)

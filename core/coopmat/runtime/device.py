@@ -1,0 +1,92 @@
+"""The contract between the runtime and something that runs kernels."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+
+from coopmat import dtypes
+from coopmat.capability import Target
+from coopmat.runtime.array import Array, extents, row_major
+from coopmat.sim.engine import Grid
+
+if TYPE_CHECKING:
+    from coopmat.runtime.compiled import Compiled
+
+Evidence = Literal["simulated", "emulated", "software driver", "hardware"]
+
+
+class Program(Protocol):
+    """A kernel that is loaded on a device."""
+
+    def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
+        """Starts it. It may return before the kernel ends.
+
+        `arguments` follow the kernel's params: an `Array` on this device for each `Memory`,
+        whose element 0 is at `Array.base`, and a Python number for each scalar. No extent of
+        `grid` is 0. `stream` is what the user passed, None by default.
+        """
+
+
+class Device(abc.ABC):
+    """Runs kernels on the host's own memory. A device with memory of its own is `Accelerator`."""
+
+    name: str
+    target: Target
+    evidence: Evidence
+    description: str = ""
+    workers: int | None = None  # how many blocks it runs side by side, if it knows
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}>"
+
+    @abc.abstractmethod
+    def load(self, compiled: Compiled) -> Program:
+        """Readies a kernel for launching. Called once for each kernel."""
+
+    def synchronize(self, stream: Any = None) -> None:  # noqa: B027
+        """Waits for the work on `stream`, or for all work if it is None."""
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+        """A new row-major array on this device, not initialised."""
+        return Array.of_numpy(np.empty(extents(shape), dtypes.as_dtype(dtype).numpy), self)
+
+    def array(self, values: Any) -> Array:
+        """A row-major copy of host data on this device."""
+        host = Array.of(values).numpy()
+        return Array.of_numpy(host.copy(order="C"), self)
+
+
+class Accelerator(Device):
+    """A device with memory of its own. Host arrays are copied to it and back."""
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> tuple[int, object]:
+        """The address of `size` > 0 new bytes, aligned to 256, and an object that owns them.
+
+        They are freed when that object is collected, after the work that uses them has ended.
+        """
+
+    @abc.abstractmethod
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        """Copies from the host. Returns once kernels on any stream would see the bytes."""
+
+    @abc.abstractmethod
+    def download(self, host_address: int, address: int, size: int) -> None:
+        """Copies to the host, after all work on the device has ended."""
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+        sizes, element = extents(shape), dtypes.as_dtype(dtype)
+        address, owner = self.allocate(max(math.prod(sizes) * element.itemsize, 1))
+        return Array(address, sizes, row_major(sizes), element, owner, self, on_host=False)
+
+    def array(self, values: Any) -> Array:
+        host = Array.of_numpy(np.asarray(Array.of(values).numpy(), order="C"))
+        copy = self.empty(host.shape, host.dtype)
+        if host.size:
+            self.upload(copy.address, host.address, host.span_bytes)
+        return copy

@@ -1,0 +1,89 @@
+"""Finds devices by name, and chooses one when the user has not."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Iterable
+
+from coopmat.errors import ArgumentError, DeviceError, UnsupportedError
+from coopmat.plugin import plugins
+from coopmat.runtime.array import Array
+from coopmat.runtime.device import Device
+from coopmat.runtime.simulator import Simulator
+
+_opened: dict[str, Device] = {}
+_lock = threading.RLock()
+
+
+def device(name: str | Device | None = None, bit_exact: bool = False) -> Device:
+    """The device of that name, such as "cpu", "cuda:0" or "sim:sm_80", or the default one."""
+    if bit_exact:
+        raise UnsupportedError("no device rounds bit for bit as another's matrix unit does")
+    if isinstance(name, Device):
+        return name
+    if name is None:
+        name = os.environ.get("COOPMAT_DEVICE") or _default_name()
+    if not isinstance(name, str):
+        raise ArgumentError(f"a device is a name such as 'cpu', or a cm.Device, not {name!r}")
+    if name not in _opened:
+        with _lock:
+            if name not in _opened:
+                found = _open(name)
+                _opened[name] = _opened.setdefault(found.name, found)  # "cuda" is "cuda:0"
+    return _opened[name]
+
+
+def _open(name: str) -> Device:
+    if name.startswith("sim:"):
+        return Simulator(name.removeprefix("sim:"))
+    found: Device | None = plugins().hooks.coopmat_device(name=name)
+    if found is None:
+        known = [*plugins().gather("coopmat_devices"), "sim:<target>"]
+        raise DeviceError(
+            f"no installed plugin has the device {name!r}", hint=plugins().advice(name, known)
+        )
+    return found
+
+
+def devices() -> list[Device]:
+    """The devices that are present, and the simulator for `generic`."""
+    return [device(name) for name in (*plugins().gather("coopmat_devices"), "sim:generic")]
+
+
+@functools.cache
+def _default_name() -> str:
+    # The CPU comes first, as the arrays are already there. Asking for it loads no GPU's driver.
+    try:
+        return device("cpu").name
+    except DeviceError:
+        present = plugins().gather("coopmat_devices")
+    if present:
+        return present[0]
+    warnings.warn(
+        "no plugin has a device here, so kernels run on the simulator, which is slow; "
+        "install coopmat-cpu-llvm for speed",
+        stacklevel=2,
+    )
+    return "sim:generic"
+
+
+def holder(device_type: int, index: int) -> Device:
+    """The device that holds an array which DLPack places there."""
+    name = plugins().hooks.coopmat_dlpack_device(device_type=device_type, index=index)
+    if name is None:
+        raise DeviceError(
+            f"an array is on a device (DLPack type {device_type}) that no installed plugin drives",
+            hint="Install that device's plugin, or move the array to the host.",
+        )
+    return device(name)
+
+
+def choose(asked: str | Device | None, arrays: Iterable[Array]) -> Device:
+    """The device for a call: the one asked for, else the one that holds the arrays."""
+    if asked is None:
+        held = [array for array in arrays if array.device]
+        asked = min(held, key=lambda array: array.on_host).device if held else None
+    return device(asked)

@@ -1,0 +1,239 @@
+"""Runs lowered IR on the engine. A value is an array `[block, thread, element]`.
+
+An axis along which a value does not vary has length 1, so uniform work is done once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from coopmat import ir
+from coopmat.errors import UnsupportedError
+from coopmat.ir import Const, Memory, Operand, opcodes, ops
+from coopmat.plugin import Backend
+from coopmat.sim import matrix
+from coopmat.sim.engine import Engine, Grid, batches
+from coopmat.sim.memory import Array, Region, SharedRegion
+
+_UPDATES: dict[str, Any] = {
+    **{kind: opcodes.ELEMENTWISE[kind][1] for kind in ("add", "min", "max", "and", "or", "xor")},
+    "exchange": lambda old, new: new,
+    "compare_exchange": lambda old, new, expected: np.where(old == expected, new, old),
+}
+_NOBODY = np.zeros((1, 1), bool)
+
+
+def simulate(kernel: ir.Kernel, backend: Backend, arguments: Sequence[Any], grid: Grid) -> None:
+    """Runs a lowered kernel. `arguments` has a `Region` or a number for each of its params."""
+    offsets, shared_bytes = kernel.shared_layout()
+    with np.errstate(all="ignore"):
+        for engine in batches(grid, kernel.warps, kernel.lanes, shared_bytes):
+            run = _Run(engine, backend)
+            for memory in offsets:
+                size = (memory.size or 0) * memory.dtype.itemsize
+                run.regions[memory.id] = engine.shared(memory.name, size)
+            for param, argument in zip(kernel.params, arguments):
+                if isinstance(param, Memory):
+                    run.regions[param.id] = argument
+                else:
+                    run.values[param.value.id] = np.full(
+                        (1, 1, 1), argument, param.value.dtype.numpy
+                    )
+            run.region(kernel.body, np.ones((1, 1), bool))
+
+
+class _Run:
+    """Each method takes an op and the mask of the threads that run it."""
+
+    def __init__(self, engine: Engine, backend: Backend) -> None:
+        self.engine = engine
+        self.backend = backend
+        self.any_alignment = "any_alignment" in backend.target.features
+        self.values: dict[int, Array] = {}
+        self.regions: dict[int, Region] = {}
+        self.jumped = {"break": _NOBODY, "continue": _NOBODY}  # in the innermost loop
+
+    def region(self, region: ops.Region, mask: Array) -> Array:
+        """Returns the mask of the threads that reach the end."""
+        for op in region:
+            self.engine.location = op.location
+            remaining = getattr(self, f"_{op.op}")(op, mask)
+            if remaining is not None:
+                mask = remaining
+                if not mask.any():
+                    break
+        return mask
+
+    def get(self, operand: Operand) -> Array:
+        if type(operand) is Const:
+            return opcodes.as_array(operand)[None, None]
+        return self.values[operand.id]  # type: ignore[union-attr]
+
+    def scalar(self, operand: Operand) -> Array:
+        return self.get(operand)[..., 0]
+
+    def _compute(self, op: ops.Compute, mask: Array) -> None:
+        args = [self.get(arg) for arg in op.args]
+        self.values[op.out.id] = opcodes.evaluate(op.opcode, args, op.out.dtype, op.picks)
+
+    def _position(self, op: ops.Position, mask: Array) -> None:
+        engine = self.engine
+        found = {
+            "thread_id": engine.thread_id,
+            "block_id": engine.block_id[op.axis],
+            "grid_size": np.full((1, 1), engine.grid[op.axis]),
+        }
+        self.values[op.out.id] = found[op.coordinate][..., None].astype(op.out.dtype.numpy)
+
+    def _variable(self, variable: ir.Variable) -> Array:
+        if variable.id not in self.values:  # all ones is NaN, so that reading it shows
+            bits = np.full((1, 1, variable.width * variable.dtype.itemsize), 0xFF, np.uint8)
+            self.values[variable.id] = bits.view(variable.dtype.numpy)
+        return self.values[variable.id]
+
+    def _assign(self, variable: ir.Variable, value: Array, mask: Array) -> None:
+        kept = value if mask.all() else np.where(mask[..., None], value, self._variable(variable))
+        self.values[variable.id] = kept
+
+    def _read(self, op: ops.Read, mask: Array) -> None:
+        self.values[op.out.id] = self._variable(op.variable)
+
+    def _write(self, op: ops.Write, mask: Array) -> None:
+        self._assign(op.variable, self.get(op.value), mask)
+
+    def _bytes(self, memory: Memory, offset: Operand) -> Array:
+        return self.scalar(offset).astype(np.int64) * memory.dtype.itemsize
+
+    def _runs(self, op: Any, width: int, mask: Array) -> list[tuple[int, Array]]:
+        """The lengths that a masked access has, each with the threads for which it has it."""
+        mask = mask & self.scalar(op.guard)
+        if op.count is None:
+            return [(width, mask)]
+        lengths = np.where(mask, np.clip(self.scalar(op.count), 0, width), 0)
+        return [(int(length), lengths == length) for length in np.unique(lengths) if length]
+
+    def _align(self, memory: Memory, width: int) -> int:
+        return memory.dtype.itemsize * (1 if self.any_alignment else width)
+
+    def _gather(self, op: Any, memory: Memory, offset: Operand, out: Array, mask: Array) -> Array:
+        """`out`, with the elements that are not masked off loaded."""
+        width, at, region = out.shape[-1], self._bytes(memory, offset), self.regions[memory.id]
+        out = np.broadcast_to(out, (*self.engine.shape, width)).copy()
+        for length, threads in self._runs(op, width, mask):
+            loaded = self.engine.load(
+                region, at, out.dtype, length, threads, self._align(memory, width)
+            )
+            np.copyto(out[..., :length], loaded, where=threads[..., None])
+        return out
+
+    def _load(self, op: ops.Load, mask: Array) -> None:
+        fill = np.repeat(self.get(op.fill), op.out.width, -1)
+        self.values[op.out.id] = self._gather(op, op.memory, op.offset, fill, mask)
+
+    def _store(self, op: ops.Store, mask: Array) -> None:
+        value, at, width = self.get(op.value), self._bytes(op.memory, op.offset), op.value.width
+        for length, threads in self._runs(op, width, mask):
+            align = self._align(op.memory, width)
+            self.engine.store(self.regions[op.memory.id], at, value[..., :length], threads, align)
+
+    def _atomic(self, op: ops.Atomic, mask: Array) -> None:
+        operands = [self.get(operand) for operand in (op.value, op.expected) if operand]
+        region, at = self.regions[op.memory.id], self._bytes(op.memory, op.offset)
+        threads = mask & self.scalar(op.guard)
+        self.values[op.out.id] = self.engine.atomic(
+            region, at, _UPDATES[op.kind], operands, threads
+        )
+
+    def _copy_async(self, op: ops.CopyAsync, mask: Array) -> None:
+        zeros, region = np.zeros(op.width, op.memory.dtype.numpy), self.regions[op.memory.id]
+        assert isinstance(region, SharedRegion)
+        data = self._gather(op, op.source, op.source_offset, zeros, mask)
+        self.engine.copy_async(region, self._bytes(op.memory, op.offset), data, mask)
+
+    def _copy_commit(self, op: ops.CopyCommit, mask: Array) -> None:
+        self.engine.commit(mask)
+
+    def _copy_wait(self, op: ops.CopyWait, mask: Array) -> None:
+        self.engine.wait(op.pending, mask)
+
+    def _barrier(self, op: ops.Barrier, mask: Array) -> None:
+        (self.engine.barrier if op.scope == "block" else self.engine.warp_barrier)(mask)
+
+    def _shuffle(self, op: ops.Shuffle, mask: Array) -> None:
+        self.values[op.out.id] = self.engine.shuffle(self.get(op.value), self.scalar(op.lane), mask)
+
+    def _mma(self, op: ops.Mma, mask: Array) -> None:
+        engine, spec = self.engine, self.backend.target.by_instruction[op.instruction]
+        engine.whole_warps(mask, f"cm.execute ({op.instruction})")
+        operands = map(engine.by_warp, (self.get(op.a), self.get(op.b), self._variable(op.acc)))
+        self._assign(op.acc, matrix.multiply_add(spec, *operands).reshape(*engine.shape, -1), mask)
+
+    def _load_matrix(self, op: ops.LoadMatrix, mask: Array) -> None:
+        count = op.out.width * op.out.dtype.itemsize // 4
+        region, at = self.regions[op.memory.id], self._bytes(op.memory, op.offset)
+        words = matrix.load_matrices(self.engine, region, at, count, op.transposed, mask)
+        self.values[op.out.id] = words.view(op.out.dtype.numpy)
+
+    def _intrinsic(self, op: ops.Intrinsic, mask: Array) -> None:
+        args = [self.get(arg) for arg in op.args]
+        results = self.backend.hooks.coopmat_simulate_intrinsic(name=op.name, args=args)
+        if results is None:
+            raise UnsupportedError(f"the plugin does not simulate its op {op.name}", op.location)
+        self.values |= {out.id: result for out, result in zip(op.outs, results)}
+
+    def _print(self, op: ops.Print, mask: Array) -> None:
+        shape = self.engine.shape
+        columns = [
+            p if isinstance(p, str) else np.broadcast_to(self.scalar(p), shape) for p in op.parts
+        ]
+        for thread in map(tuple, np.argwhere(np.broadcast_to(mask, shape))):
+            cells = [part if isinstance(part, str) else part[thread].item() for part in columns]
+            print(
+                "".join(f"{cell:.9g}" if isinstance(cell, float) else str(cell) for cell in cells)
+            )
+
+    def _assert(self, op: ops.Assert, mask: Array) -> None:
+        if (wrong := mask & ~self.scalar(op.condition)).any():
+            self.engine.fail(op.message.partition("\n")[0], wrong)
+
+    def _check_index(self, op: ops.CheckIndex, mask: Array) -> None:
+        index, extent, mask = np.broadcast_arrays(
+            self.scalar(op.index), self.scalar(op.extent), mask
+        )
+        if (wrong := mask & ((index < 0) | (index >= extent))).any():
+            cause = f"index {index[wrong][0]} is out of bounds for {op.subject}, which has {extent[wrong][0]}"
+            self.engine.fail(cause, wrong, "Test the index first, or take a slice, which clamps.")
+
+    def _if(self, op: ops.If, mask: Array) -> Array:
+        condition, reached = self.scalar(op.condition), _NOBODY
+        for side, threads in ((op.then, mask & condition), (op.otherwise, mask & ~condition)):
+            if threads.any():
+                reached = reached | self.region(side, threads)
+        return mask if np.array_equal(*np.broadcast_arrays(reached, mask)) else reached
+
+    def _for(self, op: ops.For | ops.Loop, mask: Array) -> Array:
+        outer, left = self.jumped, _NOBODY
+        index = self.get(op.start) if isinstance(op, ops.For) else None
+        while True:
+            if isinstance(op, ops.For) and index is not None:
+                going = (index < self.get(op.stop))[..., 0]
+                left, mask = left | mask & ~going, mask & going
+                self.values[op.index.id], index = index, index + self.get(op.step)
+            if not mask.any():
+                self.jumped = outer
+                return left
+            self.jumped = dict.fromkeys(outer, _NOBODY)
+            mask = self.region(op.body, mask) | self.jumped["continue"]
+            left = left | self.jumped["break"]
+
+    _loop = _for
+
+    def _jump(self, op: ops.Jump, mask: Array) -> Array:
+        if op.kind == "return":
+            self.engine.exited |= mask
+        else:
+            self.jumped[op.kind] = self.jumped[op.kind] | mask
+        return _NOBODY
