@@ -1,0 +1,105 @@
+"""NVIDIA GPUs as devices: `cuda:N` through cuda-bindings, and `pycuda:N` through PyCUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import re
+import sys
+from typing import Any
+
+import coopmat as cm
+from coopmat.sdk import Accelerator, Program
+from coopmat_cuda_ptx.architectures import LISTED
+from coopmat_cuda_ptx.drivers import Driver, Image, bindings
+from coopmat_cuda_ptx.drivers.parameters import Parameters
+from coopmat_cuda_ptx.names import entry_name
+
+
+class Gpu(Accelerator):
+    """One GPU. Opening it makes no context, and so takes none of its memory."""
+
+    def __init__(self, name: str, driver: Driver) -> None:
+        self.name = name
+        self.driver = driver
+        self.evidence = "hardware"
+        self.description = driver.model
+        self.workers = driver.multiprocessors
+        plain = "sm_{}{}".format(*driver.capability)
+        try:
+            self.target = cm.target(f"{plain}a" if f"{plain}a" in LISTED else plain)
+        except cm.UnsupportedError:
+            raise cm.DeviceError(
+                f"{name} ({driver.model}) is {plain}, which coopmat cannot compile for",
+                hint="Matrix units came with sm_70. Use device='cpu'.",
+            ) from None
+
+    def load(self, compiled: cm.Compiled) -> Program:
+        if compiled.shared_bytes > self.driver.shared_limit:
+            raise cm.UnsupportedError(
+                f"{compiled.ir.name} needs {compiled.shared_bytes:,} bytes of shared memory, "
+                f"and a block on {self.name} has {self.driver.shared_limit:,}",
+                hint="Use smaller tiles or fewer stages.",
+            )
+        kernel = compiled.ir
+        ptx = compiled.source.encode() + b"\0"
+        return self.driver.load(
+            Image(
+                ptx, entry_name(kernel), Parameters(kernel), kernel.threads, compiled.shared_bytes
+            )
+        )
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        size = min(size, sys.maxsize)  # so that the driver is what refuses it, whatever its size
+        with contextlib.suppress(cm.DeviceError):
+            return self.driver.allocate(size)
+        gc.collect()  # dead arrays in reference cycles may be what holds the memory
+        return self.driver.allocate(size)
+
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        self.driver.upload(address, host_address, size)
+        # From pageable memory, the copy returns once the bytes are queued on the default stream.
+        self.driver.synchronize(0)
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        self.driver.synchronize(None)  # the copy itself does not wait for non-blocking streams
+        self.driver.download(host_address, address, size)
+
+    def synchronize(self, stream: Any = None) -> None:
+        self.driver.synchronize(stream)
+
+
+def present() -> list[str]:
+    """The GPUs that can be used: none, if the driver is missing."""
+    names = []
+    with contextlib.suppress(cm.DeviceError):
+        for index in range(bindings.count()):
+            with contextlib.suppress(cm.DeviceError):
+                names.append(open_device(f"cuda:{index}").name)
+    return names
+
+
+def open_device(name: str) -> Gpu:
+    found = re.fullmatch(r"(cuda|pycuda)(?::([0-9]{1,9}))?", name)
+    if found is None:
+        kind = name.partition(":")[0]
+        raise cm.DeviceError(
+            f"there is no device {name!r}", hint=f"Name a GPU by number: {kind}:0."
+        )
+    kind, index = found[1], int(found[2] or 0)
+    count = bindings.count()
+    if index >= count:
+        raise cm.DeviceError(
+            f"there is no {kind}:{index}: the NVIDIA driver shows {count} GPU{'s' * (count != 1)}",
+            hint="They count from 0, among those that CUDA_VISIBLE_DEVICES names.",
+        )
+    if kind == "cuda":
+        return Gpu(f"cuda:{index}", bindings.Bindings(index))
+    try:
+        from coopmat_cuda_ptx.drivers.pycuda import PyCuda
+    except ImportError as error:
+        raise cm.DeviceError(
+            f"{name} needs PyCUDA, which cannot be imported: {error}",
+            hint=f"Run `pip install pycuda`, or use cuda:{index}, which does not need it.",
+        ) from error
+    return Gpu(f"pycuda:{index}", PyCuda(index))

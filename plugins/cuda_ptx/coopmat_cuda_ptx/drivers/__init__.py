@@ -1,0 +1,53 @@
+"""What a device needs from a binding of the CUDA driver."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from coopmat.sdk import Program
+from coopmat_cuda_ptx.drivers.parameters import Parameters
+
+PLAIN_SHARED_LIMIT = 48 * 1024  # a kernel must opt in to more
+
+
+class Image(NamedTuple):
+    """All that it takes to load and launch one kernel."""
+
+    ptx: bytes  # ends in a zero byte
+    entry: str
+    parameters: Parameters
+    threads: int
+    shared_bytes: int
+
+
+class Driver(Protocol):
+    """One GPU. Any thread may call any method, and keeps its own current context.
+
+    Each failure of the driver is a `DeviceError`.
+    """
+
+    model: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_limit: int  # for a block that opts in
+
+    def load(self, image: Image) -> Program: ...
+
+    def allocate(self, size: int) -> tuple[int, object]: ...
+
+    def upload(self, address: int, host_address: int, size: int) -> None: ...
+
+    def download(self, host_address: int, address: int, size: int) -> None: ...
+
+    def synchronize(self, stream: Any) -> None:
+        """Waits for one stream, or for them all if it is None."""
+
+
+class Owner:
+    """Calls `release(*resource)` when it is collected."""
+
+    def __init__(self, release: Callable[..., None], *resource: Any) -> None:
+        # Not at exit: the user's exit handlers may still read it, and the driver frees it anyway.
+        weakref.finalize(self, release, *resource).atexit = False

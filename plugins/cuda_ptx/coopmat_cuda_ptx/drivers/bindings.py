@@ -1,0 +1,151 @@
+"""The driver through cuda-bindings, in the GPU's primary context, which torch and CuPy share."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+import coopmat as cm
+from coopmat.sdk import Grid, Program
+from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, Owner, errors
+from coopmat_cuda_ptx.drivers.streams import handle_of
+
+_LOG_BYTES = 1 << 14
+_DEFAULT_STREAM = cu.CUstream(0)
+
+
+def describe(status: Any) -> str:
+    return bytes(cu.cuGetErrorString(status)[1] or b"unknown to this driver").decode()
+
+
+def _checked(action: str, answer: tuple[Any, ...], log: str = "") -> Any:
+    """The value in a call's answer, which starts with its status."""
+    if status := answer[0]:
+        raise errors.failure(action, status.name, describe(status), log)
+    return answer[-1]
+
+
+def count() -> int:
+    """Starts the driver, and says how many GPUs it shows."""
+    try:
+        answer = cu.cuInit(0)
+    except RuntimeError as error:
+        raise cm.DeviceError(
+            "the NVIDIA driver is not installed, or its library cannot be loaded",
+            hint=f"Install it, or start the container with --gpus. {errors.ELSEWHERE}",
+        ) from error
+    _checked("start", answer)
+    return int(_checked("count the GPUs", cu.cuDeviceGetCount()))
+
+
+def index_holding(address: int) -> int:
+    """The number of the GPU that the memory at `address` belongs to."""
+    count()
+    answer = cu.cuPointerGetAttribute(
+        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+    )
+    if answer[0] == cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+        raise cm.ArgumentError(f"an array claims to be on a GPU, but none has address {address:#x}")
+    return int(_checked("find an array's GPU", answer))
+
+
+class Bindings:
+    def __init__(self, index: int) -> None:
+        self._device = _checked("open the GPU", cu.cuDeviceGet(index))
+        model = _checked("describe the GPU", cu.cuDeviceGetName(256, self._device))
+        self.model = bytes(model).partition(b"\0")[0].decode()
+        self.capability = (
+            self._attribute("COMPUTE_CAPABILITY_MAJOR"),
+            self._attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_limit = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_checked("describe the GPU", cu.cuDeviceGetAttribute(attribute, self._device)))
+
+    @functools.cached_property
+    def context(self) -> Any:
+        return _checked("make a context", cu.cuDevicePrimaryCtxRetain(self._device))
+
+    def _answer(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
+        """Calls the driver with our context on top of the caller's."""
+        pushed: tuple[Any, ...] = cu.cuCtxPushCurrent(self.context)
+        if pushed[0]:
+            return pushed
+        try:
+            return function(*arguments)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def _call(self, action: str, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+        return _checked(action, self._answer(function, *arguments))
+
+    def _release(self, function: Callable[..., tuple[Any, ...]], resource: Any) -> None:
+        # An error here has no caller to go to. One that matters stays, and the next call meets it.
+        self._answer(cu.cuCtxSynchronize)
+        self._answer(function, resource)
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        pointer = self._call(f"allocate {size:,} bytes", cu.cuMemAlloc, size)
+        return int(pointer), Owner(self._release, cu.cuMemFree, pointer)
+
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        self._call("copy to the GPU", cu.cuMemcpyHtoD, address, host_address, size)
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        self._call("copy from the GPU", cu.cuMemcpyDtoH, host_address, address, size)
+
+    def synchronize(self, stream: Any) -> None:
+        if stream is None:
+            self._call("finish its work", cu.cuCtxSynchronize)
+        else:
+            self._call("finish a stream's work", cu.cuStreamSynchronize, handle_of(stream))
+
+    def load(self, image: Image) -> Program:
+        action, log = f"load {image.entry}", bytearray(_LOG_BYTES)
+        options = [
+            cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
+            cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ]
+        answer = self._answer(cu.cuModuleLoadDataEx, image.ptx, 2, options, [log, len(log)])
+        module = _checked(action, answer, log.partition(b"\0")[0].decode(errors="replace"))
+        owner = Owner(self._release, cu.cuModuleUnload, module)
+        function = self._call(action, cu.cuModuleGetFunction, module, image.entry.encode())
+        if image.shared_bytes > PLAIN_SHARED_LIMIT:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call(action, cu.cuFuncSetAttribute, function, limit, image.shared_bytes)
+        return _Loaded(self, image, function, owner)
+
+
+class _Loaded:
+    def __init__(self, driver: Bindings, image: Image, function: Any, owner: Owner) -> None:
+        self._answer, self._image, self._function = driver._answer, image, function
+        self._owner = owner
+        # The driver takes a pointer to each value, and has copied them by the time it returns.
+        # So one buffer serves every launch, as long as threads take turns.
+        self._values = ctypes.create_string_buffer(image.parameters.size)
+        start, offsets = ctypes.addressof(self._values), image.parameters.offsets
+        self._pointers = (ctypes.c_void_p * len(offsets))(*(start + at for at in offsets))
+        self._address = ctypes.addressof(self._pointers)
+        self._lock = threading.Lock()
+
+    def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
+        _, entry, parameters, threads, shared_bytes = self._image
+        x, y, z = grid
+        handle = _DEFAULT_STREAM if stream is None else handle_of(stream)
+        packed = parameters.pack(arguments)
+        with self._lock:
+            self._values.raw = packed
+            answer = self._answer(
+                cu.cuLaunchKernel, self._function, x, y, z, threads, 1, 1,
+                shared_bytes, handle, self._address, 0,
+            )  # fmt: skip
+        if answer[0]:
+            _checked(f"launch {entry}", answer)
