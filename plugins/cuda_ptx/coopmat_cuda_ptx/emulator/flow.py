@@ -1,0 +1,131 @@
+"""Decodes a kernel's statements into steps, and leads diverging threads through them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from coopmat_cuda_ptx.emulator import (
+    arithmetic,
+    calls,
+    collectives,
+    conversions,
+    mma,
+    transfers,
+    wmma,
+)
+from coopmat_cuda_ptx.emulator.decoder import Action, Frame, Instruction, Machine, Reader
+from coopmat_cuda_ptx.emulator.parser import Label, Line, Statement
+from coopmat_cuda_ptx.emulator.scalars import Array
+
+_DECODERS = {
+    name: decoder
+    for module in (arithmetic, conversions, transfers, collectives, calls, mma, wmma)
+    for name, decoder in module.DECODERS.items()
+}
+
+
+@dataclass(slots=True)
+class Step:
+    line: Line
+    guard: Reader | None
+    action: Action | None  # None for a jump
+    target: int  # of a jump; the end of the kernel for `ret`
+    reads: set[int]
+    writes: set[int]
+    # Threads that jump wait until all others have reached this position.
+    meets_at: float = 0
+    frees: list[int] = field(default_factory=list)  # temporaries that no later step reads
+    private: bool = False  # whether it writes only temporaries
+
+
+def decode(statements: Sequence[Statement], frame: Frame) -> list[Step]:
+    steps = [_step(Instruction(statement, frame), len(statements)) for statement in statements]
+    jumps = [(position, step) for position, step in enumerate(steps) if not step.action]
+    ends = {at for at, step in jumps if step.target == len(steps) and not step.guard}
+    for _, step in jumps:
+        if step.target in ends:  # as good as `ret`, so no barrier waits for those who take it
+            step.target = len(steps)
+    last_jump = {step.target: position for position, step in jumps}
+    for position, step in jumps:
+        # Threads that `continue` early wait for the rest at the loop's last jump back.
+        step.meets_at = step.target if step.target > position else last_jump[step.target] + 0.5
+    _find_temporaries(steps, {*last_jump, *(position + 1 for position, _ in jumps)})
+    return steps
+
+
+def _step(it: Instruction, end: int) -> Step:
+    statement, action, target = it.statement, None, end
+    guard = it.source(statement.guard, "pred") if statement.guard else None
+    if it.name in ("bra", "ret", "exit"):
+        it.take("uni")
+        for name in it.operands(it.name == "bra"):
+            label = it.find(name)
+            target = label.position if isinstance(label, Label) else it.wrong(f"{name} is no label")
+    else:
+        action = (_DECODERS.get(it.name) or it.refuse())(it)
+    if it.modifiers:
+        it.refuse(f"the modifier .{it.modifiers[0]} in {statement.opcode}")
+    return Step(statement.line, guard, action, target, it.reads, it.writes)
+
+
+def _find_temporaries(steps: list[Step], leaders: set[int]) -> None:
+    """Marks the registers whose whole life is in one straight run of steps.
+
+    Most are of this kind. They need no mask when written, and dropping them bounds the memory.
+    """
+    born: dict[int, int | None] = {}  # in which run; None if it may outlive one
+    last: dict[int, Step] = {}
+    run = 0
+    for position, step in enumerate(steps):
+        run += position in leaders
+        for slot in step.reads | step.writes:
+            fresh = slot not in step.reads and not step.guard
+            if born.setdefault(slot, run if fresh else None) != run:
+                born[slot] = None
+            last[slot] = step
+    for slot, step in last.items():
+        if born[slot] is not None and step.action:
+            step.frees.append(slot)
+    for step in steps:
+        step.private = all(born[slot] is not None for slot in step.writes)
+
+
+def run(steps: list[Step], m: Machine) -> None:
+    """Always runs the threads that are furthest behind, so those that parted meet again."""
+    engine, blank, end = m.engine, list(m.registers), len(steps)
+    waiting: dict[tuple[float, int], Array] = {(0, 0): m.mask}
+
+    def send(threads: Array, meets_at: float, position: int) -> None:
+        if position == end:
+            engine.exited |= threads
+        elif threads.any():
+            key = meets_at, position
+            waiting[key] = _compact(waiting[key] | threads if key in waiting else threads)
+
+    while waiting:
+        key = min(waiting)
+        mask, start = waiting.pop(key), key[1]
+        stop = min((position for _, position in waiting if position > start), default=end)
+        for position in range(start, stop):
+            step = steps[position]
+            m.mask = mask & step.guard(m) if step.guard else mask
+            if not step.action:
+                send(m.mask, step.meets_at, step.target)
+                send(mask & ~m.mask, position + 1, position + 1)
+                break
+            if not step.guard or m.mask.any():
+                m.partial = bool(step.guard or (waiting and not step.private))
+                engine.location = step.line
+                step.action(m)
+            for slot in step.frees:
+                m.registers[slot] = blank[slot]
+        else:
+            send(mask, stop, stop)
+
+
+def _compact(mask: Array) -> Array:
+    """A mask of all threads as a single entry, which keeps uniform values uniform."""
+    return np.ones((1, 1), bool) if mask.all() else mask
