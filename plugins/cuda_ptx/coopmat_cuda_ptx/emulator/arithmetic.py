@@ -172,9 +172,13 @@ def _permute(it: Instruction) -> Action:
     return it.compute(permute, it.need("b32"), "b32", "b32", "b32")
 
 
+def select(a: Array, b: Array, first: Array) -> Array:
+    return np.where(first, a, b)
+
+
 def _select(it: Instruction) -> Action:
     type_ = it.need(*WORDS)
-    return it.compute(lambda a, b, first: np.where(first, a, b), type_, type_, type_, "pred")
+    return it.compute(select, type_, type_, type_, "pred")
 
 
 def _comparison(it: Instruction, type_: str) -> Function:

@@ -93,7 +93,8 @@ def _call(it: Instruction) -> Action:
             _print(m, first, second)
         else:
             messages, mask = np.broadcast_arrays(first, m.mask)
-            m.engine.fail(_string(m, int(messages[mask][0]), m.mask), m.mask)
+            cause, _, rest = _string(m, int(messages[mask][0]), m.mask).partition("\n")
+            m.engine.fail(cause, m.mask, rest)
 
     return call
 

@@ -110,7 +110,7 @@ def _convert_pair(it: Instruction, to: str, source: str) -> Action:
     convert, dtype = _to_float(it, to[:-2], source.removesuffix("x2")), TYPES[to]
 
     def pair(high: Array, low: Array) -> Array:
-        return convert(high).astype(dtype) << 4 * dtype.itemsize | convert(low)
+        return np.asarray(convert(high).astype(dtype) << 4 * dtype.itemsize | convert(low))
 
     if source == "f32":
         return it.compute(pair, to, "f32", "f32")

@@ -9,6 +9,7 @@ import numpy as np
 from coopmat.sdk import SharedRegion
 
 from coopmat_cuda_ptx.emulator import floats
+from coopmat_cuda_ptx.emulator.arithmetic import select
 from coopmat_cuda_ptx.emulator.decoder import Action, Decoder, Instruction, Machine
 from coopmat_cuda_ptx.emulator.memory import GENERIC
 from coopmat_cuda_ptx.emulator.scalars import BYTES, FLOATS, TYPES, WORDS, Array
@@ -25,7 +26,7 @@ _UPDATES: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
     "or": (np.bitwise_or, _RAW),
     "xor": (np.bitwise_xor, _RAW),
     "exch": (lambda old, new: new, _RAW),
-    "cas": (lambda old, expected, new: np.where(old == expected, new, old), ("b16", *_RAW)),
+    "cas": (lambda old, expected, new: select(new, old, old == expected), ("b16", *_RAW)),
 }
 
 

@@ -1,0 +1,39 @@
+import coopmat as cm
+import numpy as np
+import pytest
+
+
+def whole_numbers(shape, dtype, seed):
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+def test_the_device_says_what_it_is():
+    device = cm.device("emu:sm_80")
+    assert (device.name, device.evidence) == ("emu:sm_80", "emulated")
+    assert device.target is cm.target("sm_80")
+
+
+@pytest.mark.parametrize("dtype", [cm.f16, cm.bf16, cm.f32, cm.f64, cm.i8], ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(144, 80, 112), (131, 77, 45)])
+def test_matmul_is_exact_on_whole_numbers(dtype, m, n, k):
+    a, b = whole_numbers((m, k), dtype.numpy, 0), whole_numbers((k, n), dtype.numpy, 1)
+    found = cm.matmul(a, b, device="emu:sm_80")
+    np.testing.assert_array_equal(found.astype(float), a.astype(float) @ b.astype(float))
+
+
+@cm.kernel
+def affine(x: cm.Tensor, scale: float, shift: int):
+    i = cm.thread_id()
+    assert x[i] >= 0, "x is negative"
+    x[i] = x[i] * scale + shift
+    if i == 3:
+        print("x[3] is", x[i])
+
+
+def test_scalars_reversed_views_print_and_assert_reach_the_ptx(capsys):
+    x = np.arange(32, dtype=np.float32)
+    affine.launch(x[::-1], 0.5, -7, grid=1, warps=1, device="emu:sm_80")
+    np.testing.assert_array_equal(x, np.arange(32) / 2 - 7)
+    assert capsys.readouterr().out == "x[3] is 7\n"
+    with pytest.raises(cm.SimulationError, match="x is negative"):
+        affine.launch(x, 0.5, -7, grid=1, warps=1, device="emu:sm_80")
