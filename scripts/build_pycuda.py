@@ -31,13 +31,14 @@ def build(folder: Path, compiler: str) -> None:
 
     # The linker wants the driver only for its name, so an empty library will do.
     empty = ["-shared", "-x", "c++", os.devnull, "-Wl,-soname,libcuda.so.1"]
-    subprocess.run([compiler, *empty, "-o", folder / "libcuda.so"], check=True)
+    driver = folder / "libcuda.so"
+    subprocess.run([compiler, *empty, "-o", driver], check=True)
     settings = {
         "CUDA_ROOT": str(folder / "nvidia" / "cu13"),
         "CUDA_ENABLE_CURAND": False,
         "CUDADRV_LIB_DIR": [str(folder)],
         "CXXFLAGS": ["-O1", "-g0", "-w"],  # quicker to build than its -O3
-        "LDFLAGS": ["-Wl,--no-as-needed", "-lcuda"],
+        "LDFLAGS": ["-Wl,--no-as-needed", str(driver)],
     }
     lines = [f"{name} = {value!r}\n" for name, value in settings.items()]
     (source / "siteconf.py").write_text("".join(lines), encoding="utf-8")

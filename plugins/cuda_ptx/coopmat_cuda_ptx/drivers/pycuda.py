@@ -8,13 +8,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pycuda import driver as cuda
-
 import coopmat as cm
 from coopmat.sdk import Grid, Program
+from cuda.bindings.driver import CUresult
+from pycuda import driver as cuda
+from pycuda import gpuarray
+
 from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, Owner, bindings, errors
 from coopmat_cuda_ptx.drivers.streams import handle_of
 
@@ -22,7 +25,7 @@ from coopmat_cuda_ptx.drivers.streams import handle_of
 def _failure(action: str, error: Exception) -> cm.DeviceError:
     # PyCUDA drops the error's code. It says "<call> failed: <the code's text>[ - <log>]".
     text, _, log = str(error).partition(" failed: ")[2].partition(" - ")
-    names = (status.name for status in bindings.cu.CUresult if bindings.describe(status) == text)
+    names = (status.name for status in CUresult if bindings.describe(status) == text)
     return errors.failure(action, next(names, type(error).__name__), text, log.strip("\0"))
 
 
@@ -54,6 +57,7 @@ class PyCuda:
         except cuda.Error as error:
             raise _failure("open the GPU", error) from error
         self._primary: Any = None
+        self._lock = threading.RLock()
 
     def _call(self, action: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -66,8 +70,9 @@ class PyCuda:
 
     @contextlib.contextmanager
     def _in_primary(self) -> Iterator[None]:
-        if self._primary is None:
-            self._primary = self._device.retain_primary_context()
+        with self._lock:
+            if self._primary is None:
+                self._primary = self._device.retain_primary_context()
         self._primary.push()
         try:
             yield
@@ -98,6 +103,12 @@ class PyCuda:
             return int(memory), self._owner(memory)
 
         return self._call(f"allocate {size:,} bytes", allocate)  # type: ignore[no-any-return]
+
+    def empty_like(self, item: Any, shape: tuple[int, ...], dtype: cm.DType) -> Any:
+        """A new `GPUArray`, from the allocator of `item`, which may be the user's pool."""
+        return self._call(
+            "allocate a result", gpuarray.GPUArray, shape, dtype.numpy, item.allocator
+        )
 
     def upload(self, address: int, host_address: int, size: int) -> None:
         self._call("copy to the GPU", cuda.memcpy_htod, address, _buffer(host_address, size))
