@@ -36,6 +36,8 @@ def simplified(b: Optimizer, opcode: str, args: list[Expr], dtype: DType) -> Exp
         return inner[0].bitcast(dtype)
     if opcode == "convert":
         inner = b.operands(x, "convert")
+        if inner and inner[0].dtype.is_narrow_float and inner[0].dtype is not dtype:
+            return None  # a narrow float is expanded into these very two steps
         return inner[0].to(dtype) if inner and x.dtype.holds(inner[0].dtype) else None
     if x.dtype is boolean:
         return _logic(opcode, x, y)
