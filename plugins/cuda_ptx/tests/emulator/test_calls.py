@@ -2,7 +2,8 @@ import coopmat as cm
 import pytest
 
 PROTOTYPES = """.extern .func (.param .b32 n) vprintf (.param .b64 a, .param .b64 b);
-.extern .func __assertfail (.param .b64 a, .param .b64 b, .param .b32 c, .param .b64 d, .param .b64 e);
+.extern .func __assertfail (.param .b64 a, .param .b64 b, .param .b32 c,
+    .param .b64 d, .param .b64 e);
 """
 
 

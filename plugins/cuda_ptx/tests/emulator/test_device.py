@@ -21,6 +21,27 @@ def test_matmul_is_exact_on_whole_numbers(dtype, m, n, k):
     np.testing.assert_array_equal(found.astype(float), a.astype(float) @ b.astype(float))
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(256, 512, 448), (144, 272, 80), (16, 16, 16)])
+def test_the_very_kernel_for_4096_cubed_is_right_on_smaller_multiples_of_16(m, n, k):
+    spec = cm.TensorSpec((4096, 4096), cm.f16)
+    compiled = cm.matmul.compile(spec, spec, target="sm_80")
+    assert all(name in compiled.source for name in ("cp.async", "ldmatrix", "mma.sync"))
+    # Each matrix lies among NaN, which a stray read would spread and a stray write would replace.
+    shapes = [(m, k), (k, n), (m, n)]
+    frames = [np.full((rows + 2, cols + 16), np.nan, np.float16) for rows, cols in shapes]
+    a, b, out = views = [frame[1:-1, 8:-8] for frame in frames]
+    a[:], b[:] = whole_numbers(a.shape, "f2", 0), whole_numbers(b.shape, "f2", 1)
+    arrays = list(map(cm.Array.of, views))
+    arguments = [value for x in arrays for value in (x, *x.shape, x.strides[0])]
+    tile = next(op for op in compiled.ir.body if op.op == "tiles").tile
+
+    blocks = cm.cdiv(m, tile[0]) * cm.cdiv(n, tile[1])
+    cm.device("emu:sm_80").load(compiled)(arguments, (blocks, 1, 1), None)
+
+    np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
+    assert np.isnan(frames[2]).sum() == frames[2].size - out.size
+
+
 @cm.kernel
 def affine(x: cm.Tensor, scale: float, shift: int):
     i = cm.thread_id()

@@ -19,6 +19,15 @@ def test_threads_of_a_block_with_three_axes_count_along_x_first(run):
     assert out.tolist() == [[t % 32 for t in range(45)]] * 2
 
 
+def test_every_block_of_a_large_grid_runs_once_with_shared_memory_of_its_own(run):
+    out, nothing = np.zeros(100, np.int32), np.zeros(0, np.int32)
+    body = """mov.u32 %r0, %ctaid.x; setp.eq.u32 %p0, %t, %r0; @%p0 st.shared.b32 [smem], %r0;
+        bar.sync 0; ld.shared.b32 %r1, [smem];
+        mad.wide.u32 %d0, %r0, 4, %base0; red.global.add.u32 [%d0], %r1;"""
+    run(body, out, nothing, threads=512, grid=100, shared=4)
+    assert out.tolist() == [512 * block for block in range(100)]
+
+
 @pytest.mark.parametrize(
     ("changed", "complaint"),
     [
