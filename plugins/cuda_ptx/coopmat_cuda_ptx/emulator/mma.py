@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import coopmat as cm
 import numpy as np
-from coopmat.sdk import load_matrices
+from coopmat.sdk import Region, load_matrices, store_matrices
 
 from coopmat_cuda_ptx.emulator import layouts
 from coopmat_cuda_ptx.emulator.conversions import decode
@@ -121,9 +121,14 @@ def _matrices(it: Instruction) -> tuple[str | None, int, bool]:
     return it.space("shared"), int(it.need("x1", "x2", "x4")[1]), bool(it.take("trans"))
 
 
-def _gives_row(m: Machine, count: int) -> Array:
+def _rows(m: Machine, space: str | None, addresses: Array, count: int) -> tuple[Region, Array]:
+    """The region and the offsets of the rows of `count` matrices, which the first lanes give."""
     m.engine.whole_warps(m.mask, "moving matrices")
-    return np.asarray(m.mask & (m.engine.thread_id % LANES < 8 * count))
+    gives_row = m.mask & (m.engine.thread_id % LANES < 8 * count)
+    (region, offsets, _), *others = m.memory.parts(space, addresses, 16, gives_row)
+    if others:
+        m.engine.fail("the emulator needs all rows of these matrices in one variable", others[0][2])
+    return region, offsets
 
 
 def _load_matrices(it: Instruction) -> Action:
@@ -134,12 +139,8 @@ def _load_matrices(it: Instruction) -> Action:
     checked = 4 if it.frame.architecture <= 75 else count
 
     def load(m: Machine) -> None:
-        (region, offsets, _), *others = m.memory.parts(
-            space, address(m), 16, _gives_row(m, checked)
-        )
-        if others:
-            m.engine.fail("the emulator's ldmatrix takes all rows from one variable", others[0][2])
-        write(m, load_matrices(m.engine, region, offsets, count, transposed, m.mask))
+        rows = _rows(m, space, address(m), checked)
+        write(m, load_matrices(m.engine, *rows, count, transposed, m.mask))
 
     return load
 
@@ -150,14 +151,7 @@ def _store_matrices(it: Instruction) -> Action:
     address, read = it.address(place, space), it.sources(it.items(given, [count]), "b32")
 
     def store(m: Machine) -> None:
-        # Lane `4 * r + j` holds elements `2 * j` and `2 * j + 1` of row r of each matrix.
-        words = np.ascontiguousarray(m.engine.by_warp(read(m)).swapaxes(2, 3))
-        matrices = words.view(np.uint16).reshape(*words.shape[:3], 8, 8)
-        rows = np.zeros((*words.shape[:2], 4, 8, 8), np.uint16)
-        rows[:, :, :count] = matrices.swapaxes(3, 4) if transposed else matrices
-        m.memory.store(
-            space, address(m), rows.reshape(*m.engine.shape, 8), _gives_row(m, count), 16
-        )
+        store_matrices(m.engine, *_rows(m, space, address(m), count), read(m), transposed, m.mask)
 
     return store
 
