@@ -1,6 +1,6 @@
 """Write one kernel for the matrix units of any vendor, check it on a laptop, and run it fast."""
 
-from coopmat.capability import MmaSpec, Numerics, Target
+from coopmat.capability import MmaSpec, Numerics, Scales, Target
 from coopmat.dtypes import (
     DType,
     bf16,
@@ -38,6 +38,7 @@ from coopmat.errors import (
 )
 from coopmat.language.fragment import Fragment, cast, execute, store
 from coopmat.language.loops import block_mma, pipeline, tile_count, tiles, unroll
+from coopmat.language.manual import pack, relayout, unpack
 from coopmat.language.math import (
     ceil,
     cos,
@@ -91,7 +92,7 @@ from coopmat.language.threads import (
 from coopmat.layout import Layout, Role, Shape, cdiv
 from coopmat.ops.matmul import matmul
 from coopmat.plugin import target, targets
-from coopmat.runtime.array import Array, TensorSpec
+from coopmat.runtime.array import Array, TensorSpec, packed
 from coopmat.runtime.compiled import Compiled, Report
 from coopmat.runtime.device import Device
 from coopmat.runtime.devices import device, devices
@@ -114,6 +115,7 @@ __all__ = [
     "Numerics",
     "Report",
     "Role",
+    "Scales",
     "Shape",
     "SimulationError",
     "Target",
@@ -159,11 +161,11 @@ __all__ = [
     "fma",
     "gelu",
     "grid_size",
+    "i4",
+    "i8",
     "i16",
     "i32",
-    "i4",
     "i64",
-    "i8",
     "isinf",
     "isnan",
     "kernel",
@@ -175,8 +177,11 @@ __all__ = [
     "maximum",
     "minimum",
     "num_warps",
+    "pack",
+    "packed",
     "pipeline",
     "pow",
+    "relayout",
     "rint",
     "rsqrt",
     "shared",
@@ -194,11 +199,12 @@ __all__ = [
     "tile_count",
     "tiles",
     "trunc",
+    "u4",
+    "u8",
     "u16",
     "u32",
-    "u4",
     "u64",
-    "u8",
+    "unpack",
     "unroll",
     "vector",
     "warp_barrier",

@@ -4,32 +4,36 @@ The hooks are described in `coopmat.plugin.hookspecs`.
 """
 
 from coopmat.capability import MatmulProblem, Schedule
-from coopmat.compiler import blocks, fragments
+from coopmat.capability.target import Feature
+from coopmat.compiler import blocks, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.homes import Home, Positions, Registers, lane_step, warp_corner
 from coopmat.compiler.lowering import Lowering
 from coopmat.dtypes import UNSIGNED
 from coopmat.errors import Location
-from coopmat.layout import Cell, Swizzle, Tiling
+from coopmat.layout import Cell, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
 from coopmat.plugin import hookimpl
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
 from coopmat.sim.engine import Engine, Grid, batches
-from coopmat.sim.matrix import load_matrices
+from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
 
 __all__ = [
+    "UNSIGNED",
     "Accelerator",
     "Binary",
     "Cell",
     "CellFunction",
     "Engine",
+    "Feature",
     "Grid",
     "Home",
     "Location",
     "Lowering",
     "MatmulProblem",
+    "Opaque",
     "Positions",
     "Program",
     "Region",
@@ -38,7 +42,6 @@ __all__ = [
     "SharedRegion",
     "Swizzle",
     "Tiling",
-    "UNSIGNED",
     "along",
     "batches",
     "blocks",
@@ -46,6 +49,8 @@ __all__ = [
     "hookimpl",
     "lane_step",
     "load_matrices",
+    "matrix_moves",
     "steps",
+    "store_matrices",
     "warp_corner",
 ]

@@ -1,7 +1,7 @@
 """What a target can do, as data."""
 
-from coopmat.capability.mma import MmaSpec, Numerics
+from coopmat.capability.mma import MmaSpec, Numerics, Scales
 from coopmat.capability.schedule import MatmulProblem, Schedule
 from coopmat.capability.target import Target
 
-__all__ = ["MatmulProblem", "MmaSpec", "Numerics", "Schedule", "Target"]
+__all__ = ["MatmulProblem", "MmaSpec", "Numerics", "Scales", "Schedule", "Target"]

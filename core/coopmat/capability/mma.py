@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any, Literal, NoReturn
+
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from coopmat.dtypes import DType
+from coopmat.errors import ArgumentError, KernelError
 from coopmat.layout import Layout, Role, Shape
 
 
@@ -20,6 +23,19 @@ class Numerics(BaseModel):
     flushes_subnormals: bool = False
 
 
+class Scales(BaseModel):
+    """Block scaling: each row of A and column of B has `count` factors, one for each part of k."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
+
+    dtype: DType  # the sign of an e4m3 one is ignored
+    count: int
+    layouts: dict[Role, Layout]  # m x count for A, and count x n for B
+
+
+EMULATED = "emulated "  # begins the name of a row that core has made up
+
+
 class MmaSpec(BaseModel):
     """`acc += a @ b` for one shape and set of types, and where the operands' cells live."""
 
@@ -31,6 +47,7 @@ class MmaSpec(BaseModel):
     b: DType
     acc: DType
     layouts: dict[Role, Layout]
+    scales: Scales | None = None
     archs: tuple[str, ...] = ()  # the targets of its plugin that have it
     native: bool = True  # False if no matrix or vector unit does it in one step
     numerics: Numerics | None = None  # None where nobody has measured it
@@ -45,7 +62,15 @@ class MmaSpec(BaseModel):
         return self
 
     def __str__(self) -> str:
-        return f"{self.shape} {self.a}*{self.b}+{self.acc}"
+        scaled = f", scaled by {self.scales.count} {self.scales.dtype}" if self.scales else ""
+        return f"{self.shape} {self.a}*{self.b}+{self.acc}{scaled}"
+
+    def __repr__(self) -> str:
+        return f"<MmaSpec {self}: {self.instruction}>"
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.instruction.startswith(EMULATED)
 
     def __hash__(self) -> int:
         return hash(self.instruction)
@@ -68,3 +93,92 @@ class MmaSpec(BaseModel):
     @property
     def k(self) -> int:
         return self.shape.k
+
+    # The manual level: a lane's registers are a list of numbers, in the order of the layout.
+
+    def num_elems(self, role: Role) -> int:
+        """The cells of the whole matrix."""
+        rows, cols = self.shape.of(role)
+        return rows * cols
+
+    def elems_per_lane(self, role: Role) -> int:
+        """The length of a lane's list, which counts duplicates and padding."""
+        return self.layout(role).elements_per_lane
+
+    def vector_layout(self, role: Role) -> Literal["row", "col"]:
+        """Whether a lane's neighbouring elements lie along a row or down a column."""
+        self.layout(role).require_known()
+        first = next(iter(self.layout(role).element_bases), None)
+        return "col" if first == (1, 0) or (first != (0, 1) and role is Role.B) else "row"
+
+    def vector_size(self, role: Role) -> int:
+        """How many neighbouring elements of a lane are also neighbours in the matrix."""
+        run = self.layout(role).runs(int(self.vector_layout(role) == "row"))[0]
+        return max(
+            1 << bit
+            for bit in range(len(run).bit_length())
+            if run[: 1 << bit] == [*range(1 << bit)]
+        )
+
+    def vectors_per_lane(self, role: Role) -> int:
+        return self.elems_per_lane(role) // self.vector_size(role)
+
+    def position_of_nth(self, lane: Any, element: Any, role: Role) -> tuple[Any, Any]:
+        """The row and column of a lane's element. Either number may be a run-time one."""
+        return self.layout(role).position(lane, element)
+
+    def scales_count(self) -> int:
+        """How many scales each row of A, and each column of B, has."""
+        return self._scales().count
+
+    def scales_vector_size(self, role: Role = Role.A) -> int:
+        """The length of a lane's list of scales, which counts padding."""
+        return self._scale_layout(role).elements_per_lane
+
+    def scale_position(self, lane: Any, element: Any, role: Role) -> tuple[Any, Any]:
+        """Where a lane's scale is: (row, part of k) for A, and (part of k, column) for B."""
+        return self._scale_layout(role).position(lane, element)
+
+    def scales_index(self, lane: Any, role: Role) -> Any:
+        """The row of A, or the column of B, that a lane's first scales belong to."""
+        return self.scale_position(lane, 0, role)[role is Role.B]
+
+    def _scales(self) -> Scales:
+        if self.scales is None:
+            raise ArgumentError(
+                f"{self.instruction} has no scales", hint="Use find_mma(scale=...)."
+            )
+        return self.scales
+
+    def _scale_layout(self, role: Role) -> Layout:
+        if role is Role.ACC:
+            raise ArgumentError("an accumulator has no scales")
+        return self._scales().layouts[role]
+
+    # Inside a kernel, `coopmat.language.manual` stands in for these three.
+
+    def execute(self, a: Any, b: Any, c: Any, *, scales: Any = None, out: Any = None) -> Any:
+        """The registers of `a @ b + c`: a new list, or `out`, which may be `c`.
+
+        A block-scaled instruction takes `scales=(of_a, of_b)`.
+        """
+        _only_in_kernels()
+
+    def load_matrix(
+        self, row: Any, role: Role, count: int, transposed: bool = False, *, out: Any = None
+    ) -> Any:
+        """Loads 1, 2 or 4 matrices of 8 rows of 16 bytes. Lane 8 * i + r gives row r of matrix i.
+
+        Lane 4 * r + w receives the w-th 32 bits of row r of each matrix, or of its transpose.
+        """
+        _only_in_kernels()
+
+    def store_matrix(
+        self, row: Any, registers: Any, role: Role, count: int, transposed: bool = False
+    ) -> None:
+        """The reverse of `load_matrix`."""
+        _only_in_kernels()
+
+
+def _only_in_kernels() -> NoReturn:
+    raise KernelError("this method works only in the source of a kernel or of its helpers")

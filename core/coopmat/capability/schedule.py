@@ -18,6 +18,7 @@ class MatmulProblem:
     b: DType
     operands: tuple[DType, DType]  # as multiplied
     acc: DType
+    aligned: bool  # both operands are contiguous along an axis, in rows aligned to 16 bytes
     workers: int | None = None  # how many blocks the device runs side by side, if it is known
 
 

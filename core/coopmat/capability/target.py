@@ -9,14 +9,16 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from coopmat import dtypes
+from coopmat.capability import emulated
 from coopmat.capability.mma import MmaSpec
 from coopmat.dtypes import DType
 from coopmat.errors import UnsupportedError
-from coopmat.layout import Shape, cdiv
+from coopmat.layout import Role, Shape, cdiv
 
 # "any_alignment": a vector access needs only its elements' alignment.
 # "masked_access": a load or store takes a `count`.
-Feature = Literal["any_alignment", "masked_access"]
+# "load_matrix", "store_matrix": the emitter takes the op of that name. Elsewhere core emulates it.
+Feature = Literal["any_alignment", "masked_access", "load_matrix", "store_matrix"]
 
 
 class Target(BaseModel):
@@ -65,42 +67,102 @@ class Target(BaseModel):
         b: DType | None = None,
         acc: DType | None = None,
         shape: Shape | None = None,
+        scale: DType | None = None,
+        scale_count: int | None = None,
+        instruction: str = "",
     ) -> MmaSpec:
-        """The largest instruction that matches. `b` defaults to `a`, and `acc` to its usual one."""
-        b = b or a
-        usual = acc or (a and dtypes.accumulator(a))
-        wanted = {"a": a, "b": b, "acc": acc, "shape": shape}
+        """The largest instruction that matches. `b` defaults to `a`, and `acc` to its usual one.
+
+        `scale` asks for a block-scaled one, and `instruction` for one whose name begins so. If the
+        table has none at all for these types, the result is emulated and has `native=False`.
+        """
+        a, b, acc, scale = (
+            None if x is None else dtypes.as_dtype(x) for x in (a, b or a, acc, scale)
+        )
+        usual = acc or (a and b and dtypes.accumulator(dtypes.common(a, b)))
+
+        def wrong_types(spec: MmaSpec) -> int:
+            wrong = sum(
+                want not in (None, have)
+                for want, have in ((a, spec.a), (b, spec.b), (acc, spec.acc))
+            )
+            if not spec.scales or not scale:
+                return wrong + (spec.scales is not scale)  # type: ignore[comparison-overlap]
+            return wrong + (
+                spec.scales.dtype is not scale or scale_count not in (None, spec.scales.count)
+            )
 
         def misses(spec: MmaSpec) -> int:
-            return sum(want not in (None, getattr(spec, key)) for key, want in wanted.items())
+            wrong_shape = shape not in (None, spec.shape)
+            return wrong_types(spec) + wrong_shape + (not spec.instruction.startswith(instruction))
 
-        ranked = sorted(
-            self.mma,
-            key=lambda s: (misses(s), s.a is not a, s.acc is not usual, not s.native, -_work(s)),
-        )
-        if ranked and not misses(ranked[0]):
-            return ranked[0]
+        def rank(spec: MmaSpec) -> tuple[int, ...]:
+            return (
+                misses(spec),
+                wrong_types(spec),
+                _is_opaque(spec),
+                spec.acc is not usual,
+                not spec.native,
+                -_work(spec),
+            )
+
+        best = min(self.mma, key=rank, default=None)
+        if best and not misses(best):
+            return best
+        if a and b and usual and not instruction and all(map(wrong_types, self.mma)):
+            base = self.choose_mma(a, b, usual, shape or Shape(64, 64, 64))
+            if found := emulated.stand_in(
+                base, self.lanes, (a, b, usual), shape, scale, scale_count
+            ):
+                return found
+        wanted = {
+            "a": a,
+            "b": b,
+            "acc": acc,
+            "shape": shape,
+            "scale": scale,
+            "instruction": instruction,
+        }
         asked = ", ".join(f"{key}={want}" for key, want in wanted.items() if want)
-        nearest = f"Nearest on {self.name}: {ranked[0]}. " if ranked else ""
+        nearest = f"Nearest on {self.name}: {best}. " if best else ""
         raise UnsupportedError(
             f"{self.name} has no matrix instruction with {asked}",
-            hint=f"{nearest}Pass a Shape to let coopmat choose, or emulate.",
+            hint=f"{nearest}Give fragments a Shape to let coopmat choose.",
         )
 
-    def choose_mma(self, a: DType, b: DType, acc: DType, shape: Shape) -> MmaSpec | None:
+    def choose_mma(
+        self, a: DType, b: DType, acc: DType, shape: Shape, axes: tuple[int | None, ...] = ()
+    ) -> MmaSpec | None:
         """The best instruction to cover a product with, or None if there is none for its types.
 
-        Operands may be widened for it, but never narrowed.
+        Operands may be widened for it, but never narrowed. `axes` says along which axis A and B
+        are contiguous in memory, which matters to opaque layouts.
         """
 
         def cost(spec: MmaSpec) -> tuple[int, ...]:
             count = cdiv(shape.m, spec.m) * cdiv(shape.n, spec.n) * cdiv(shape.k, spec.k)
             conversions = (spec.a is not a) + (spec.b is not b)
+            hidden = [spec.layout(role).opaque for role in Role]
+            detours = sum(axis not in opaque.axes for axis, opaque in zip(axes, hidden) if opaque)
             bits = spec.a.bits + spec.b.bits
-            return not spec.native, bits, conversions, count * _work(spec), count
+            return (
+                bits,
+                conversions,
+                not spec.native,
+                _is_opaque(spec),
+                detours,
+                count * _work(spec),
+                count,
+            )
 
-        fitting = [s for s in self.mma if s.acc is acc and s.a.holds(a) and s.b.holds(b)]
+        fitting = [
+            s for s in self.mma if s.acc is acc and s.a.holds(a) and s.b.holds(b) and not s.scales
+        ]
         return min(fitting, key=cost, default=None)
+
+
+def _is_opaque(spec: MmaSpec) -> bool:
+    return spec.layout(Role.ACC).opaque is not None
 
 
 def _work(spec: MmaSpec) -> int:

@@ -6,11 +6,12 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from coopmat.capability import MmaSpec
+from coopmat.compiler import opaque
 from coopmat.compiler.homes import Registers, warp_corner
-from coopmat.ir import Expr, Memory, Scalar, Window, ops
+from coopmat.ir import Expr, Memory, Scalar, Window, ops, walk
 from coopmat.layout import Role, Swizzle, Tiling, cdiv
 
 if TYPE_CHECKING:
@@ -56,6 +57,17 @@ def _unravel(b: Lowering, number: Expr, counts: list[Expr]) -> list[Expr]:
     return position
 
 
+class Piece(NamedTuple):
+    """Neighbouring elements that one thread copies from a source to a tile."""
+
+    source: Expr
+    to: Expr
+    width: int
+    mine: Expr  # false if the tile has run out before this thread's turn
+    guard: Expr  # the masks for reading the source
+    count: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Staging:
     """Swizzled shared memory for some tiles of one pipeline operand.
@@ -67,37 +79,43 @@ class Staging:
     source: Window
     advances: int  # the axis along which the pipeline moves
     memory: Memory
+    pitch: int  # from one row to the next
     size: int  # from one tile to the next
 
     @staticmethod
     @contextlib.contextmanager
     def reserve(b: Lowering, op: ops.Pipeline, slots: int) -> Iterator[tuple[Staging, Staging]]:
         """Memory for `slots` tiles of each operand. End with a barrier, as it will be reused."""
+        specs = [b.spec(inner) for inner in walk.walk(op.body) if isinstance(inner, ops.BlockMma)]
         with contextlib.ExitStack() as stack:
             pair = []
-            for name, stage, advances in (("a_tiles", op.a, 1), ("b_tiles", op.b, 0)):
+            for role, stage, advances in ((Role.A, op.a, 1), (Role.B, op.b, 0)):
                 source, dtype = b.window(stage.source), stage.memory.dtype
-                length = stage.rows if source.contiguous_axis == 0 else stage.cols
-                swizzle = Swizzle.for_rows(length, dtype.itemsize)
-                unit = swizzle.period if swizzle else b.target.vector_bytes
-                size = cdiv(stage.rows * stage.cols, unit) * unit
-                memory = stack.enter_context(b.scratch(name, dtype, size * slots, swizzle))
-                pair.append(Staging(stage, source, advances, memory, size))
+                lines, pitch = (
+                    (stage.cols, stage.rows)
+                    if source.contiguous_axis == 0
+                    else (stage.rows, stage.cols)
+                )
+                swizzle = Swizzle.for_rows(pitch, dtype.itemsize)
+                # An opaque load knows no swizzle. One more step of padding spreads the banks.
+                for hidden in {spec.layout(role).opaque for spec in specs}:
+                    if hidden:
+                        swizzle, pitch = None, opaque.pitch(hidden, pitch + 1)
+                unit = swizzle.period if swizzle else 32
+                size = cdiv(lines * pitch, unit) * unit
+                memory = stack.enter_context(
+                    b.scratch(f"{role}_tiles", dtype, size * slots, swizzle)
+                )
+                pair.append(Staging(stage, source, advances, memory, pitch, size))
             yield pair[0], pair[1]
 
     def tile(self, b: Lowering, slot: Scalar) -> Window:
         rows, cols = self.stage.rows, self.stage.cols
-        strides = (1, rows) if self.source.contiguous_axis == 0 else (cols, 1)
+        strides = (1, self.pitch) if self.source.contiguous_axis == 0 else (self.pitch, 1)
         return Window.of(b, self.memory, (rows, cols), strides, slot * self.size)
 
-    def pieces(
-        self, b: Lowering, k: Scalar, slot: Scalar
-    ) -> Iterator[tuple[Expr, Expr, int, Expr, Expr, Expr]]:
-        """This thread's share of copying the tile at depth `k` to `slot`.
-
-        Each piece is: its offset in the source, its offset in the tile, its width, whether this
-        thread has one, and the guard and count for reading it.
-        """
+    def pieces(self, b: Lowering, k: Scalar, slot: Scalar) -> Iterator[Piece]:
+        """This thread's share of copying the tile at depth `k` to `slot`."""
         source = self.source.shifted(*((0, k) if self.advances else (k, 0)))
         tile, rows, cols = self.tile(b, slot), self.stage.rows, self.stage.cols
         if source.contiguous_axis == 0:
@@ -113,7 +131,7 @@ class Staging:
             else:
                 row, col = (b.thread_id + first) // across, (b.thread_id + first) % across * width
             mine, inside, count = row < rows, source.holds(row, None), source.shape[1] - col
-            yield source.at(row, col), tile.at(row, col), width, mine, inside & mine, count
+            yield Piece(source.at(row, col), tile.at(row, col), width, mine, inside & mine, count)
 
     def copy(self, b: Lowering, k: Scalar, slot: Scalar) -> None:
         """Copies a tile by plain loads and stores, with all the loads in flight together."""
@@ -156,9 +174,8 @@ def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
                 ((top, k), (k, left)),
                 ((rows, spec.k), (spec.k, cols)),
             ):
-                operand = b.temporary(
-                    role, *shape, dtype, Tiling.covering(spec.layout(role), *shape)
-                )
+                wanted = Tiling.covering(spec.layout(role), *shape).holding(dtype)
+                operand = b.temporary(role, *shape, dtype, wanted)
                 b.load_fragment(operand, view.shifted(*corner), b.expr(0, dtype))
                 operands.append(operand)
             b.execute(spec, operands[0], operands[1], acc)

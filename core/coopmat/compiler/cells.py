@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from coopmat.compiler.dead_code import remove_dead_code
 from coopmat.ir import Expr, Value, ops, walk
 
 if TYPE_CHECKING:
@@ -17,7 +18,9 @@ class CellFunction:
     def __init__(self, lowering: Lowering, function: ops.CellFunction) -> None:
         self._lowering = lowering
         self._function = function
-        used = [function.result, *(u for op in walk.walk(function.body) for u in walk.uses(op))]
+        self._body = remove_dead_code(function.body, function.result)
+        self.is_identity = not self._body and function.result is function.cells[0]
+        used = [function.result, *(u for op in walk.walk(self._body) for u in walk.uses(op))]
         ids = {item.id for item in used if isinstance(item, Value)}
         self.uses_position = not ids.isdisjoint({function.row.id, function.col.id})
 
@@ -27,6 +30,6 @@ class CellFunction:
             (*function.cells, function.row, function.col), (*cells, row, col)
         ):
             b.bind(parameter, given)
-        b.lower(function.body)
+        b.lower(self._body)
         b.location = location
         return b.get(function.result)

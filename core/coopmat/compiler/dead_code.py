@@ -2,15 +2,18 @@
 
 import dataclasses
 
-from coopmat.ir import Variable, ops, walk
+from coopmat.ir import Operand, Value, Variable, ops, walk
 
 
-def remove_dead_code(body: ops.Region) -> ops.Region:
+def remove_dead_code(body: ops.Region, result: Operand | None = None) -> ops.Region:
+    """`body` without the ops that neither have an effect nor lead to `result`."""
     # A loop may read a variable before the write that feeds it, so the set of variables that are
     # read comes from the sweep before. It only shrinks.
     read: set[int] | None = None
     while True:
         sweep = _Sweep(read)
+        if isinstance(result, Value):
+            sweep.used.add(result.id)
         body = sweep.region(body)
         if sweep.written <= sweep.read:
             return body

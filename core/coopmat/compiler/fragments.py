@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from coopmat.capability import MmaSpec
-from coopmat.compiler import emulation
+from coopmat.compiler import opaque
 from coopmat.compiler.cells import CellFunction
-from coopmat.compiler.homes import Positions, Registers
+from coopmat.compiler.homes import Positions, Registers, warp_corner
 from coopmat.compiler.relayout import relayout
 from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms
-from coopmat.ir import Expr, Window, ops
+from coopmat.dtypes import f32
+from coopmat.ir import Expr, Variable, Window, ops
 from coopmat.layout import Role, Tiling
 
 if TYPE_CHECKING:
@@ -36,7 +37,9 @@ def fill(b: Lowering, fragment: Registers, value: Expr) -> None:
 def cast(b: Lowering, fragment: Registers, source: Registers) -> None:
     dtype = fragment.fragment.dtype
     atoms = read_atoms(b, source)
-    if dtype.itemsize < source.fragment.dtype.itemsize:  # fewer bytes to move
+    if (
+        dtype.itemsize < source.fragment.dtype.itemsize and not source.tiling.atom.opaque
+    ):  # fewer bytes to move
         atoms = {corner: atom.to(dtype) for corner, atom in atoms.items()}
     write_atoms(b, fragment, relayout(b, source.fragment, atoms, source.tiling, fragment.tiling))
 
@@ -44,9 +47,14 @@ def cast(b: Lowering, fragment: Registers, source: Registers) -> None:
 def map_cells(
     b: Lowering, fragment: Registers, sources: Sequence[Registers], function: CellFunction
 ) -> None:
-    given = [read_atoms(b, source, fragment.tiling) for source in sources]
+    tiling = fragment.tiling
+    if hidden := tiling.atom.opaque:
+        blind = not function.uses_position and all(source.tiling == tiling for source in sources)
+        tiling = tiling if blind and hidden.access == "elements" else tiling.revealed()
+    given = [read_atoms(b, source, tiling) for source in sources]
     last = b.expr(fragment.fragment.rows - 1), b.expr(fragment.fragment.cols - 1)
-    write_atoms(b, fragment, apply(b, function, fragment.tiling, given, last))
+    atoms = apply(b, function, tiling, given, last)
+    write_atoms(b, fragment, relayout(b, fragment.fragment, atoms, tiling, fragment.tiling))
 
 
 def apply(
@@ -65,7 +73,13 @@ def apply(
 
 
 def load(b: Lowering, fragment: Registers, view: Window, fill: Expr) -> None:
-    write_atoms(b, fragment, load_atoms(b, fragment.tiling, view, fill))
+    tiling = fragment.tiling
+    if not tiling.atom.opaque:
+        write_atoms(b, fragment, load_atoms(b, tiling, view, fill))
+        return
+    view = view.shifted(*warp_corner(b, tiling))
+    for corner, variable in fragment.atoms.items():
+        b.write(variable, opaque.load(b, tiling.atom, view.shifted(*corner), fill))
 
 
 def store(
@@ -76,42 +90,75 @@ def store(
     tiling: Tiling | None = None,
 ) -> None:
     """The default store. With `tiling`, the cells move into that one on their way out."""
+    own, known = fragment.tiling, fragment.tiling.revealed()
+    if own.atom.opaque and not function:
+        for corner, atom in read_atoms(b, fragment).items():
+            opaque.store(b, own.atom, view.shifted(*warp_corner(b, own)).shifted(*corner), atom)
+        return
 
     def write_out() -> None:
-        atoms = read_atoms(b, fragment)
+        atoms = read_atoms(b, fragment, known)
         if function:
-            atoms = apply(b, function, fragment.tiling, [atoms], [n - 1 for n in view.shape])
+            atoms = apply(b, function, known, [atoms], [n - 1 for n in view.shape])
         atoms = {corner: atom.to(view.memory.dtype) for corner, atom in atoms.items()}
-        final = tiling or fragment.tiling
-        store_atoms(b, final, view, relayout(b, fragment.fragment, atoms, fragment.tiling, final))
+        final = tiling or known
+        store_atoms(b, final, view, relayout(b, fragment.fragment, atoms, known, final))
 
     # An empty view has no cell for the function to be given.
     b.branch(view.holds(0, 0) if function and function.uses_position else b.expr(True), write_out)
 
 
-def execute(b: Lowering, spec: MmaSpec, a: Registers, b_: Registers, acc: Registers) -> None:
-    rows, depth, cols = a.fragment.rows, a.fragment.cols, b_.fragment.cols
-    lhs = _operand(b, spec, Role.A, a, Tiling.covering(spec.layout(Role.A), rows, depth))
-    rhs = _operand(b, spec, Role.B, b_, Tiling.covering(spec.layout(Role.B), depth, cols))
-    for k in range(0, depth, spec.k):
+def execute(
+    b: Lowering,
+    spec: MmaSpec,
+    lhs: Registers,
+    rhs: Registers,
+    acc: Registers,
+    scales: Sequence[Expr],
+) -> None:
+    left, right = _operand(b, spec, Role.A, lhs), _operand(b, spec, Role.B, rhs)
+    # A unit that keeps few bits would swallow small products whole once the sum has grown. So it
+    # starts from zero each time, unless the user asked for that very instruction.
+    kept = spec.numerics and spec.numerics.fraction_bits
+    promote = kept and kept < 22 and spec.acc is f32 and not acc.fragment.instruction
+    factors = tuple(scale.operand for scale in scales)
+    for k in range(0, lhs.fragment.cols, spec.k):
         for (row, col), variable in acc.atoms.items():
-            if spec.instruction in b.target.by_instruction:
-                b.emit(ops.Mma, spec.instruction, lhs[row, k], rhs[k, col], variable)
+            x, y = left[row, k], right[k, col]
+            if spec.is_emulated:
+                _multiply_adds(b, spec, x, y, variable)
+            elif promote:
+                part = b.variable("part", f32, variable.width)
+                b.write(part, 0)
+                b.emit(ops.Mma, spec.instruction, x, y, part, factors)
+                b.write(variable, b.read(variable) + b.read(part))
             else:
-                total = emulation.multiply_add(spec, lhs[row, k], rhs[k, col], b.read(variable))
-                b.write(variable, total)
+                b.emit(ops.Mma, spec.instruction, x, y, variable, factors)
 
 
-def _operand(b: Lowering, spec: MmaSpec, role: Role, home: Registers, tiling: Tiling) -> Atoms:
-    """The atoms in the instruction's type, with zeros in the padding along k."""
-    axis = 1 if role is Role.A else 0
-    depth = (home.fragment.rows, home.fragment.cols)[axis]
-    positions, atoms = Positions(b, tiling), {}
-    for corner, atom in read_atoms(b, home, tiling).items():
+def _operand(b: Lowering, spec: MmaSpec, role: Role, home: Registers) -> Atoms:
+    """The atoms in the instruction's layout and type, with zeros in the padding along k."""
+    axis, shape = 1 if role is Role.A else 0, (home.fragment.rows, home.fragment.cols)
+    wanted, depth = Tiling.covering(spec.layout(role), *shape), shape[axis]
+    if home.tiling == wanted and home.fragment.dtype is spec.dtype(role) and depth % spec.k == 0:
+        return read_atoms(b, home)
+    known = wanted.revealed()
+    positions, atoms = Positions(b, known), {}
+    for corner, atom in read_atoms(b, home, known).items():
         atom = atom.to(spec.dtype(role))
         if corner[axis] + spec.k > depth:
             zero = b.expr(0, atom.dtype)
             inside = [positions.of(corner, i)[axis] < depth for i in range(atom.width)]
             atom = b.pick([b.select(keep, atom[i], zero) for i, keep in enumerate(inside)])
         atoms[corner] = atom
-    return atoms
+    return relayout(b, home.fragment, atoms, known, wanted)
+
+
+def _multiply_adds(b: Lowering, spec: MmaSpec, x: Expr, y: Expr, acc: Variable) -> None:
+    x_cells, y_cells, cells = (spec.layout(role).element_cells for role in Role)
+    total = b.read(acc).to(spec.a)
+    for k in range(spec.k):
+        left = b.pick([x], [x_cells.index((cell[0], k)) for cell in cells if cell])
+        right = b.pick([y], [y_cells.index((k, cell[1])) for cell in cells if cell])
+        total = b.apply("fma", left, right, total) if spec.a.is_float else left * right + total
+    b.write(acc, total)

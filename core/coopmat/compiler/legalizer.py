@@ -6,15 +6,16 @@ the conversions that the emitter lacks.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from coopmat.capability import Target
-from coopmat.compiler import conversions
+from coopmat.compiler import conversions, packing
 from coopmat.compiler.optimizer import Optimizer
-from coopmat.dtypes import DType, boolean
+from coopmat.dtypes import DType, boolean, u8
 from coopmat.ir import Expr, Memory, Scalar
 from coopmat.ir.opcodes import Opcode
-from coopmat.layout import Swizzle
+from coopmat.layout import Swizzle, cdiv
 
 
 class Legalizer(Optimizer):
@@ -23,13 +24,30 @@ class Legalizer(Optimizer):
         self.target = target
         self._swizzles: dict[int, Swizzle] = {}
 
-    def shared(self, name: str, dtype: DType, size: int, swizzle: Swizzle | None = None) -> Memory:
+    def shared(
+        self,
+        name: str,
+        dtype: DType,
+        size: int,
+        swizzle: Swizzle | None = None,
+        packed: bool = False,
+    ) -> Memory:
         """New shared memory. Loads and stores apply its swizzle: callers use plain offsets."""
-        align = 128 if swizzle else self.target.vector_bytes
-        memory = Memory(self.new_id(), name, "shared", dtype, align, size)
+        align = 128 if swizzle else max(self.target.vector_bytes, 32)
+        memory = Memory(self.new_id(), name, "shared", dtype, align, size, packed)
         if swizzle:
             self._swizzles[memory.id] = swizzle
         return memory
+
+    def is_swizzled(self, memory: Memory) -> bool:
+        return memory.id in self._swizzles
+
+    def unpacked(self, memory: Memory, offset: Expr) -> tuple[Memory, Expr]:
+        """For packed memory, its bytes and the byte that holds an element. Else no change."""
+        if not memory.packed:
+            return memory, offset
+        size = memory.size and cdiv(memory.size, 2)
+        return dataclasses.replace(memory, dtype=u8, size=size, packed=False), offset >> 1
 
     def expand(self, opcode: Opcode, args: list[Expr], dtype: DType) -> Expr | None:
         if opcode != "convert":
@@ -93,6 +111,11 @@ class Legalizer(Optimizer):
         fill: Scalar = 0,
         count: Scalar | None = None,
     ) -> Expr:
+        if memory.packed:
+            inside, valid = self.expr(guard, boolean), self.expr(width if count is None else count)
+            return packing.load(
+                self, memory, self.expr(offset), width, inside, self.expr(fill, memory.dtype), valid
+            )
         parts = []
         for _, size, at, inside, left in self._pieces(memory, offset, width, guard, count):
             if inside.constant is False:
@@ -114,6 +137,10 @@ class Legalizer(Optimizer):
         count: Scalar | None = None,
     ) -> None:
         value = self.expr(item, memory.dtype)
+        if memory.packed:
+            valid = self.expr(value.width if count is None else count)
+            packing.store(self, memory, self.expr(offset), value, self.expr(guard, boolean), valid)
+            return
         for first, size, at, inside, left in self._pieces(
             memory, offset, value.width, guard, count
         ):

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from coopmat import ir
 from coopmat.capability import MmaSpec
-from coopmat.compiler import blocks, fragments
+from coopmat.compiler import blocks, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
 from coopmat.compiler.homes import Home, Registers
@@ -22,7 +22,7 @@ from coopmat.compiler.placement import Placement
 from coopmat.dtypes import DType
 from coopmat.errors import CoopmatError, UnsupportedError
 from coopmat.ir import Expr, Memory, Operand, Value, Window, ops, walk
-from coopmat.layout import Role, Swizzle, Tiling
+from coopmat.layout import Layout, Role, Swizzle, Tiling
 from coopmat.plugin import Backend
 
 
@@ -86,8 +86,7 @@ class Lowering(Legalizer):
 
     def _parameter(self, param: Memory | ir.Parameter) -> Memory | ir.Parameter:
         if isinstance(param, Memory):
-            memory: Memory = self.get_storage(param)
-            return memory
+            return self.unpacked(self.get_storage(param), self.expr(0))[0]
         value = self.value(param.value.dtype)
         known = Expr(self, value)
         if value.dtype.is_integer:
@@ -103,17 +102,22 @@ class Lowering(Legalizer):
             super().barrier(scope)
 
     def shuffle(self, item: Expr, lane: ir.Scalar) -> Expr:
-        if self.target.lanes == 1:
+        if self.target.lanes == 1 or item.constant is not None:
             return item
         return super().shuffle(item, self.expr(lane, self.index) & self.target.lanes - 1)
 
     @contextlib.contextmanager
     def scratch(
-        self, name: str, dtype: DType, size: int, swizzle: Swizzle | None = None
+        self,
+        name: str,
+        dtype: DType,
+        size: int,
+        swizzle: Swizzle | None = None,
+        packed: bool = False,
     ) -> Iterator[Memory]:
         """Shared memory that a later request just like this one may be given again."""
-        free = self._free_scratch.setdefault((name, dtype, size, swizzle), [])
-        memory = free.pop() if free else self.shared(name, dtype, size, swizzle)
+        free = self._free_scratch.setdefault((name, dtype, size, swizzle, packed), [])
+        memory = free.pop() if free else self.shared(name, dtype, size, swizzle, packed)
         yield memory
         free.append(memory)
 
@@ -181,8 +185,17 @@ class Lowering(Legalizer):
         view = view.cut(fragment.fragment.rows, fragment.fragment.cols)
         self._hook("load", fragments.load, fragment=fragment, view=view, fill=fill)
 
-    def execute(self, spec: MmaSpec, a: Home, b: Home, acc: Home) -> None:
-        self._hook("execute", fragments.execute, spec=spec, a=a, b=b, acc=acc)
+    def execute(
+        self, spec: MmaSpec, a: Home, b: Home, acc: Home, scales: Sequence[Expr] = ()
+    ) -> None:
+        self._hook("execute", fragments.execute, spec=spec, a=a, b=b, acc=acc, scales=scales)
+
+    def spec(self, op: ops.Execute | ops.BlockMma) -> MmaSpec:
+        """The instruction that was chosen for a product."""
+        return self._placement.spec(op)
+
+    def _in_layout(self, fragment: ir.Fragment, layout: Layout) -> Registers:
+        return Registers.declare(self, fragment, Tiling(layout, (1, 1)))
 
     def _hook(self, name: str, default: Callable[..., None], **arguments: Any) -> None:
         if getattr(self._hooks, f"coopmat_{name}")(lowering=self, **arguments) is None:
@@ -220,6 +233,17 @@ class Lowering(Legalizer):
                 self.store(*at, get(op.value), get(op.guard), op.count and get(op.count))
             case ops.Shuffle():
                 self.bind(op.out, self.shuffle(get(op.value), get(op.lane)))
+            case ops.LoadMatrix(out=out):
+                at, count = (
+                    (self.get_storage(op.memory), get(op.offset)),
+                    out.width * out.dtype.itemsize // 4,
+                )
+                self.bind(
+                    out, matrix_moves.load_matrix(self, *at, get(op.guard), count, op.transposed)
+                )
+            case ops.StoreMatrix():
+                at = self.get_storage(op.memory), get(op.offset)
+                matrix_moves.store_matrix(self, *at, get(op.value), get(op.guard), op.transposed)
             case ops.Barrier():
                 self.barrier(op.scope)
             case ops.If():
@@ -267,6 +291,7 @@ class Lowering(Legalizer):
             case ops.FragmentStore(fragment=fragment):
                 view = self.window(op.view).cut(fragment.rows, fragment.cols)
                 function = op.function and CellFunction(self, op.function)
+                function = None if function and function.is_identity else function
                 hook(
                     "store", fragments.store, fragment=home(fragment), view=view, function=function
                 )
@@ -278,14 +303,22 @@ class Lowering(Legalizer):
                     "function": CellFunction(self, op.function),
                 }
                 hook("map", fragments.map_cells, fragment=home(op.fragment), **given)
+            case ops.FragmentPack():
+                registers = self._in_layout(op.fragment, op.layout)
+                self.write(registers.atoms[0, 0], self.get(op.value))
+                hook("cast", fragments.cast, fragment=home(op.fragment), source=registers)
+            case ops.FragmentUnpack():
+                registers = self._in_layout(op.source, op.layout)
+                hook("cast", fragments.cast, fragment=registers, source=home(op.source))
+                self.bind(op.out, self.read(registers.atoms[0, 0]))
             case ops.Execute():
-                spec = self._placement.spec(op)
+                spec = self.spec(op)
                 tiling = Tiling.covering(spec.layout(Role.ACC), op.acc.rows, op.acc.cols)
                 with self.retiled(home(op.acc), tiling) as acc:
-                    self.execute(spec, home(op.a), home(op.b), acc)
+                    self.execute(spec, home(op.a), home(op.b), acc, list(map(self.get, op.scales)))
             case ops.Tiles():
                 hook("tiles", blocks.tiles, op=op)
             case ops.Pipeline():
                 hook("pipeline", blocks.pipeline, op=op)
             case ops.BlockMma():
-                hook("block_mma", blocks.block_mma, op=op, spec=self._placement.spec(op))
+                hook("block_mma", blocks.block_mma, op=op, spec=self.spec(op))

@@ -11,10 +11,10 @@ import collections
 
 from coopmat import dtypes
 from coopmat.capability import MmaSpec, Target
-from coopmat.compiler.emulation import emulated_spec
+from coopmat.capability.emulated import multiply_adds
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError, Location, UnsupportedError
-from coopmat.ir import Fragment, Kernel, ops, walk
+from coopmat.ir import Const, Fragment, Kernel, Operand, ops, walk
 from coopmat.layout import Role, Shape, Tiling, cdiv
 
 
@@ -27,9 +27,14 @@ class Placement:
         self.notes: dict[str, None] = {}  # for the report, in order and without repeats
         self._neighbours: dict[Fragment, list[Fragment]] = collections.defaultdict(list)
 
+        self._axes: dict[object, int | None] = {}  # that fragments and stages are contiguous along
+        self._read_out: set[Fragment] = (
+            set()
+        )  # those whose cells something other than a product needs
+
         everything = [op for op in walk.walk(kernel.body) if not op.traits.lowered]
         for op in everything:
-            self._connect(op)
+            self._survey(op)
         for op in everything:
             if isinstance(op, ops.BlockMma):
                 self._place_accumulator(op)
@@ -37,10 +42,16 @@ class Placement:
             if isinstance(op, ops.Execute):
                 self._place_operands(op)
         self._spread(list(self.tilings))
+        for op in everything:
+            if isinstance(op, ops.FragmentPack | ops.FragmentUnpack):
+                fragment = op.fragment if isinstance(op, ops.FragmentPack) else op.source
+                self._require_warp_wide(fragment, "the manual level", op)
+                self.tilings.setdefault(fragment, Tiling(op.layout, (1, 1)))
+                self._spread([fragment])
         for fragment in self._neighbours:
             if fragment not in self.tilings:
                 layout = self._spec_for_unused(fragment).layout(fragment.role)
-                self.tilings[fragment] = Tiling.covering(layout, fragment.rows, fragment.cols)
+                self._place(fragment, Tiling.covering(layout, fragment.rows, fragment.cols))
                 self._spread([fragment])
 
     def spec(self, op: ops.Execute | ops.BlockMma) -> MmaSpec:
@@ -48,9 +59,11 @@ class Placement:
         acc = op.acc
         if isinstance(op, ops.BlockMma):
             types, depth, pinned = op.dtypes, op.depth, {acc.instruction}
+            axes = tuple(self._axis(view.strides) for view in (op.a, op.b))
         else:
             types, depth = (op.a.dtype, op.b.dtype), op.a.cols
             pinned = {op.a.instruction, op.b.instruction, acc.instruction}
+            axes = self._axes.get(op.a), self._axes.get(op.b)
         shape = Shape(acc.rows, acc.cols, depth)
         names = sorted(name for name in pinned if name)
         if len(names) > 1:
@@ -58,8 +71,11 @@ class Placement:
                 f"one product names two instructions: {' and '.join(names)}", op.location
             )
         if not names:
-            return self._choose(*types, acc.dtype, shape)
+            return self._choose(*types, acc.dtype, shape, axes)
         spec = self._pinned(names[0], op.location)
+        if spec.scales and not getattr(op, "scales", None):
+            hint = "Call the spec's own execute(a, b, c, scales=...)."
+            raise KernelError(f"{spec.instruction} needs scales", op.location, hint)
         if not (spec.a.holds(types[0]) and spec.b.holds(types[1]) and spec.acc is acc.dtype):
             raise UnsupportedError(
                 f"{spec.instruction} computes {spec.a}*{spec.b}+{spec.acc}, "
@@ -69,9 +85,11 @@ class Placement:
             )
         return spec
 
-    def _choose(self, a: DType, b: DType, acc: DType, shape: Shape) -> MmaSpec:
-        found = self.target.choose_mma(a, b, acc, shape)
-        return found or emulated_spec(acc, shape, self.target.lanes)
+    def _choose(
+        self, a: DType, b: DType, acc: DType, shape: Shape, axes: tuple[int | None, ...] = ()
+    ) -> MmaSpec:
+        found = self.target.choose_mma(a, b, acc, shape, axes)
+        return found or multiply_adds(acc, shape, self.target.lanes)
 
     def _pinned(self, instruction: str, location: Location | None) -> MmaSpec:
         if instruction not in self.target.by_instruction:
@@ -87,16 +105,55 @@ class Placement:
         shape = Shape(rows, cols, cols if fragment.role is Role.A else rows)
         return self._choose(dtype, dtype, dtypes.accumulator(dtype), shape)
 
-    def _connect(self, op: ops.AnyOp) -> None:
+    def _survey(self, op: ops.AnyOp) -> None:
         named = [used for used in walk.uses(op) if isinstance(used, Fragment)]
         joined = isinstance(op, ops.FragmentCast | ops.FragmentMap)
         for fragment in named:
             self._neighbours[fragment] += named if joined else []
+        match op:
+            case ops.FragmentLoad():
+                self._axes[op.fragment] = self._axis(op.view.strides)
+            case ops.Pipeline():
+                for stage in (op.a, op.b):  # a tile is row-major unless its source is column-major
+                    axis = int(self._axis(stage.source.strides) != 0)
+                    self._axes |= {stage.strides: axis, stage.strides[::-1]: 1 - axis}
+            case (
+                ops.FragmentStore(fragment=read)
+                | ops.FragmentCast(source=read)
+                | ops.FragmentUnpack(source=read)
+            ):
+                self._read_out.add(read)
+            case ops.FragmentMap():
+                self._read_out.update(op.sources)
+
+    def _axis(self, strides: tuple[Operand, ...]) -> int | None:
+        unit = [
+            axis
+            for axis, stride in enumerate(strides)
+            if isinstance(stride, Const) and stride.number == 1
+        ]
+        return unit[-1] if unit else self._axes.get(strides)
+
+    def _place(self, fragment: Fragment, tiling: Tiling) -> None:
+        """Gives a fragment that tiling unless it has one, or a known layout if it must have that."""
+        first = self.tilings.setdefault(fragment, tiling.holding(fragment.dtype))
+        hidden = first.atom.opaque
+        if hidden and not hidden.storable and (fragment in self._read_out or first != tiling):
+            self.tilings[fragment] = first.revealed()
+
+    def _require_warp_wide(self, fragment: Fragment, user: str, op: ops.AnyOp) -> None:
+        if fragment in self.block_wide:
+            raise KernelError(
+                f"{fragment.name} belongs to the whole block, because it meets cm.block_mma; "
+                f"{user} takes the fragments of one warp",
+                op.location,
+                "Store it to shared memory, and load each warp's part from there.",
+            )
 
     def _place_accumulator(self, op: ops.BlockMma) -> None:
         layout = self._note(op, op.depth).layout(Role.ACC)
         tiling = Tiling.over_block(layout, op.acc.rows, op.acc.cols, self.warps)
-        self.tilings.setdefault(op.acc, tiling)
+        self._place(op.acc, tiling)
         reached = [op.acc]
         for fragment in reached:
             if fragment not in self.block_wide:
@@ -106,21 +163,21 @@ class Placement:
     def _place_operands(self, op: ops.Execute) -> None:
         spec = self._note(op, op.a.cols)
         for fragment in (op.a, op.b, op.acc):
-            if fragment in self.block_wide:
-                raise KernelError(
-                    f"{fragment.name} belongs to the whole block, because it meets cm.block_mma; "
-                    "cm.execute takes the fragments of one warp",
-                    op.location,
-                    "Store it to shared memory, and load each warp's part from there.",
-                )
-            tiling = Tiling.covering(spec.layout(fragment.role), fragment.rows, fragment.cols)
-            self.tilings.setdefault(fragment, tiling)
+            self._require_warp_wide(fragment, "cm.execute", op)
+            if fragment is not op.acc and op.a.cols % spec.k:  # its padding must be zeroed
+                self._read_out.add(fragment)
+            self._place(
+                fragment, Tiling.covering(spec.layout(fragment.role), fragment.rows, fragment.cols)
+            )
 
     def _spread(self, reached: list[Fragment]) -> None:
         for fragment in reached:
             for neighbour in self._neighbours[fragment]:
                 if neighbour not in self.tilings:
-                    self.tilings[neighbour] = self.tilings[fragment]
+                    tiling = self.tilings[fragment]
+                    self._place(
+                        neighbour, tiling if neighbour.role is fragment.role else tiling.revealed()
+                    )
                     reached.append(neighbour)
 
     def _note(self, op: ops.Execute | ops.BlockMma, depth: int) -> MmaSpec:

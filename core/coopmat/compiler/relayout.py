@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
+from coopmat.compiler import opaque
 from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms
 from coopmat.ir import Expr, Fragment, Window
 from coopmat.layout import Cell, Layout, Tiling
@@ -21,6 +22,12 @@ def relayout(b: Lowering, fragment: Fragment, atoms: Atoms, old: Tiling, new: Ti
     """`atoms`, which are in `old`, as they would be in `new`."""
     if old == new:
         return atoms
+    if old.atom.opaque:
+        revealed = {corner: opaque.reveal(b, old.atom, atom) for corner, atom in atoms.items()}
+        return relayout(b, fragment, revealed, old.revealed(), new)
+    if new.atom.opaque:
+        revealed = relayout(b, fragment, atoms, old, new.revealed())
+        return {corner: opaque.conceal(b, new.atom, atom) for corner, atom in revealed.items()}
     if old.warps != new.warps or (old.warps != (1, 1) and old.warp_shape != new.warp_shape):
         _note(b, fragment, "through shared memory")
         return _through_shared(b, atoms, old, new, (fragment.rows, fragment.cols), "block")

@@ -16,6 +16,7 @@ from coopmat.dtypes import DType
 from coopmat.errors import Location
 from coopmat.ir.opcodes import Opcode
 from coopmat.ir.values import Fragment, Memory, Operand, Positive, Value, Variable, View, node
+from coopmat.layout import Layout
 
 AtomicKind = Literal["add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"]
 Coordinate = Literal["thread_id", "block_id", "grid_size"]
@@ -188,6 +189,7 @@ class Mma(BaseOp):
     a: Operand
     b: Operand
     acc: Variable
+    scales: tuple[Operand, ...] = ()  # of a and b, for a block-scaled row
     op: Literal["mma"] = "mma"
 
 
@@ -196,15 +198,59 @@ class LoadMatrix(BaseOp):
     """A warp loads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory.
 
     Lane 8 * i + r gives the offset of row r of matrix i. Lane 4 * r + w receives 32-bit word w
-    of row r of each matrix, or of its transpose as 8x8 16-bit elements.
+    of row r of each matrix, or of its transpose as 8x8 16-bit elements. A row whose `guard` is
+    false reads as zeros; an emitter sees the op only where the guard is true.
     """
 
     traits = _PURE
     out: Value
     memory: Memory
     offset: Operand
+    guard: Operand
     transposed: bool
     op: Literal["load_matrix"] = "load_matrix"
+
+
+@node
+class StoreMatrix(BaseOp):
+    """The reverse of `LoadMatrix`."""
+
+    traits = Traits(writes=("memory",), orders_memory=True)
+    memory: Memory
+    offset: Operand
+    value: Operand
+    guard: Operand
+    transposed: bool
+    op: Literal["store_matrix"] = "store_matrix"
+
+
+@node
+class OpaqueLoad(BaseOp):
+    """A warp loads one whole atom of an opaque layout from memory that is contiguous along `axis`.
+
+    The stride counts cells. For a 4-bit type the memory is bytes, and the offset counts those.
+    """
+
+    traits = _PURE
+    out: Value
+    layout: Layout
+    memory: Memory
+    offset: Operand
+    stride: Operand
+    axis: Literal[0, 1]
+    op: Literal["opaque_load"] = "opaque_load"
+
+
+@node
+class OpaqueStore(BaseOp):
+    traits = Traits(writes=("memory",), orders_memory=True)
+    value: Operand
+    layout: Layout
+    memory: Memory
+    offset: Operand
+    stride: Operand
+    axis: Literal[0, 1]
+    op: Literal["opaque_store"] = "opaque_store"
 
 
 @node
@@ -345,6 +391,26 @@ class FragmentMap(BaseOp):
 
 
 @node
+class FragmentPack(BaseOp):
+    """Sets a fragment from a vector in each lane."""
+
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    layout: Layout
+    value: Operand
+    op: Literal["fragment_pack"] = "fragment_pack"
+
+
+@node
+class FragmentUnpack(BaseOp):
+    traits = Traits(results=("out",), lowered=False)
+    out: Value
+    layout: Layout
+    source: Fragment
+    op: Literal["fragment_unpack"] = "fragment_unpack"
+
+
+@node
 class Execute(BaseOp):
     """`acc += a @ b` on a warp's fragments."""
 
@@ -352,6 +418,7 @@ class Execute(BaseOp):
     a: Fragment
     b: Fragment
     acc: Fragment
+    scales: tuple[Operand, ...] = ()  # as for `Mma`, if the fragments name a block-scaled row
     op: Literal["execute"] = "execute"
 
 
@@ -406,10 +473,10 @@ class BlockMma(BaseOp):
 # fmt: off
 AnyOp = (
     Compute | Position | Read | Write | Load | Store | Atomic | CopyAsync | CopyCommit | CopyWait
-    | Barrier | Shuffle | Mma | LoadMatrix | Intrinsic | Print | Assert | CheckIndex
-    | If | For | Loop | Jump
-    | FragmentFill | FragmentLoad | FragmentStore | FragmentCast | FragmentMap | Execute
-    | Tiles | Pipeline | BlockMma
+    | Barrier | Shuffle | Mma | LoadMatrix | StoreMatrix | OpaqueLoad | OpaqueStore
+    | Intrinsic | Print | Assert | CheckIndex | If | For | Loop | Jump
+    | FragmentFill | FragmentLoad | FragmentStore | FragmentCast | FragmentMap
+    | FragmentPack | FragmentUnpack | Execute | Tiles | Pipeline | BlockMma
 )
 # fmt: on
 Op = Annotated[AnyOp, Field(discriminator="op")]

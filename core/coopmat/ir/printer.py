@@ -47,6 +47,7 @@ class _Printer:
         if isinstance(item, Memory):
             size = "" if item.size is None else item.size
             kind = f"{item.space} {item.dtype}[{size}], aligned to {item.align}"
+            kind += ", packed" if item.packed else ""
         elif isinstance(item, Fragment):
             kind = f"fragment {item.role} {item.rows}x{item.cols} {item.dtype}"
             kind += f" for {item.instruction}" if item.instruction else ""

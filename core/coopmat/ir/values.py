@@ -73,6 +73,7 @@ class Memory:
     dtype: DType
     align: Positive  # of element 0, in bytes
     size: int | None = None  # in elements; only shared memory has one
+    packed: bool = False  # two 4-bit elements in a byte, the even one low; gone after lowering
 
 
 @node

@@ -51,7 +51,12 @@ class Fragment:
             raise KernelError(f"the role of a fragment is cm.Role.A, B or ACC, not {role!r}")
         if isinstance(shape, MmaSpec):
             element = dtypes.as_dtype(dtype or shape.dtype(role))
-            return Fragment(role, *shape.shape.of(role), element, shape.instruction)
+            return Fragment(
+                role,
+                *shape.shape.of(role),
+                element,
+                None if shape.is_emulated else shape.instruction,
+            )
         if not isinstance(shape, Shape):
             raise KernelError(f"the shape of a fragment is a cm.Shape(m, n, k), not {shape!r}")
         if dtype is None:
@@ -69,19 +74,32 @@ class Fragment:
 
     @staticmethod
     def load(
-        role: Role, shape: Shape | MmaSpec, view: Tensor, dtype: DType | None = None, fill: Any = 0
+        role: Role,
+        shape: Shape | MmaSpec,
+        view: Tensor,
+        dtype: DType | None = None,
+        fill: Any = 0,
+        *,
+        stride: Any = None,
+        order: str = "row",
     ) -> Fragment:
         """Loads from the corner of `view`, converting to `dtype`. Past its edge lies `fill`.
 
         Without `dtype`, an operand keeps the view's type, and an accumulator widens to f32, i32
-        or f64.
+        or f64. With `stride`, `view` is a flat buffer: see `Tensor.as_matrix`.
         """
-        stored = matrix(view, "Fragment.load").dtype
         if dtype is None and not isinstance(shape, MmaSpec):
+            stored = view.dtype if isinstance(view, Tensor) else dtypes.f32
             dtype = dtypes.accumulator(stored) if role is Role.ACC else stored
-        b, fragment = current(), Fragment.empty(role, shape, dtype)
-        b.emit(ops.FragmentLoad, fragment.ir, view.view(), _cell(fill, fragment.dtype))
-        return fragment
+        return Fragment.empty(role, shape, dtype).reload(view, fill, stride=stride, order=order)
+
+    def reload(
+        self, view: Tensor, fill: Any = 0, *, stride: Any = None, order: str = "row"
+    ) -> Fragment:
+        """As `Fragment.load`, in place."""
+        source = _matrix_for(self, view, stride, order, "Fragment.load").view()
+        current().emit(ops.FragmentLoad, self.ir, source, _cell(fill, self.dtype))
+        return self
 
     @property
     def role(self) -> Role:
@@ -206,18 +224,26 @@ def cast(value: Any, dtype: DType, role: Role | None = None, saturate: bool = Fa
     return value.like(dtype, role and Role(role)).assign(value)
 
 
-def store(view: Tensor, value: Any, epilogue: Callable[..., Any] | None = None) -> None:
+def store(
+    view: Tensor,
+    value: Any,
+    epilogue: Callable[..., Any] | None = None,
+    *,
+    stride: Any = None,
+    order: str = "row",
+) -> None:
     """Stores a fragment or a vector at the corner of `view`, in the view's type.
 
     What lies past the view's edge is dropped. `epilogue(x)` or `epilogue(x, row, col)` is applied
     to each cell of a fragment on its way, and is given only positions inside the view.
+    With `stride`, `view` is a flat buffer: see `Tensor.as_matrix`.
     """
     if not isinstance(value, Fragment):
         if epilogue is not None:
             raise KernelError("only a fragment can be stored with an epilogue")
         scalars.store_vector(view, value)
         return
-    target = matrix(view, "cm.store").writable().view()
+    target = _matrix_for(value, view, stride, order, "cm.store").writable().view()
     cells = epilogue and _cell_function([value], _by_arity(epilogue))
     current().emit(ops.FragmentStore, target, value.ir, cells)
 
@@ -248,6 +274,16 @@ def arity(function: Callable[..., Any]) -> int:
         and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         for parameter in inspect.signature(function).parameters.values()
     )
+
+
+def _matrix_for(fragment: Fragment, view: Any, stride: Any, order: str, user: str) -> Tensor:
+    if stride is None and order != "row":
+        raise KernelError(
+            "order= goes with the stride= of a flat buffer", hint="For a view, use .T."
+        )
+    if stride is not None and isinstance(view, Tensor):
+        return view.as_matrix(*fragment.shape, stride, order)
+    return matrix(view, user)
 
 
 def _cell(value: Any, dtype: DType) -> Expr:

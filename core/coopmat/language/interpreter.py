@@ -14,7 +14,7 @@ import numpy as np
 from coopmat import dtypes
 from coopmat.errors import KernelError
 from coopmat.ir import Expr
-from coopmat.language import source
+from coopmat.language import manual, source
 from coopmat.language.builtins import REPLACEMENTS, is_run_time, kernel_print
 from coopmat.language.captures import cell_of, global_of, is_library
 from coopmat.language.expressions import defined
@@ -67,6 +67,8 @@ class Interpreter(Executor):
                 read(function, getattr, x) for x in ("func", "args", "keywords")
             )
             return self.call(inner, *first, *args, **keywords | kwargs)
+        if kind is types.MethodType and function.__func__ in manual.METHODS:
+            return manual.METHODS[function.__func__](function.__self__, *args, **kwargs)
         if kind is types.MethodType and not is_library(function.__module__):
             inner, owner = (read(function, getattr, x) for x in ("__func__", "__self__"))
             return self.call(inner, owner, *args, **kwargs)

@@ -33,6 +33,7 @@ class TensorType(NamedTuple):
     aligned: bool  # its first element is
     backwards: bool  # some stride is negative, so the first element is not the lowest
     wide: bool  # it needs 64-bit indices
+    packed: bool
 
 
 class ScalarType(NamedTuple):

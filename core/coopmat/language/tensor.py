@@ -6,6 +6,7 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError
 from coopmat.ir import Expr, Memory, View, Window, ops
@@ -92,6 +93,44 @@ class Tensor:
                 guard = guard & inside
             offset = offset + start * stride
         return Tensor(self.memory, tuple(shape), tuple(strides), offset, guard)
+
+    def as_matrix(self, rows: int, cols: int, stride: Index, order: str = "row") -> Tensor:
+        """A flat buffer as a matrix whose rows (or with "col", columns) are `stride` numbers apart.
+
+        A buffer of n vectors of width w, which has the shape (n, w), counts as n * w numbers.
+        """
+        b = current()
+        if order not in ("row", "col"):
+            raise KernelError(f"the order of a matrix is 'row' or 'col', not {order!r}")
+        if self.ndim not in (1, 2):
+            raise KernelError(
+                f"a flat buffer has one axis, or two if it holds vectors, unlike {self!r}"
+            )
+        length, step, guard = self.shape[0], self.strides[-1], self.guard
+        if self.ndim == 2:
+            length, step = (
+                length * self.shape[1],
+                b.select(self.shape[1] == 1, self.strides[0], step),
+            )
+            has_no_gaps = b.expr(self.shape[0] <= 1) | (self.strides[0] == self.shape[1] * step)
+            cause = f"{self.memory.name} has gaps between its vectors, so it is no flat buffer"
+            b.emit(ops.Assert, has_no_gaps, f"{cause}\n  {b.location}")
+        lines, inner = (rows, cols) if order == "row" else (cols, rows)
+        stride = b.expr(_integer(stride))
+        # Clamped in the stride's own type, so that no huge stride can wrap around into range.
+        last = b.select(stride > length, b.expr(length), stride).to(dtypes.i64) * (lines - 1) + (
+            inner - 1
+        )
+        b.emit(ops.CheckIndex, last, b.expr(length), f"the flat buffer {self.memory.name}")
+        strides = (stride.to(b.index) * step, step)
+        fits = guard & (stride >= 0) & (last < length)
+        return Tensor(
+            self.memory,
+            (rows, cols),
+            strides if order == "row" else strides[::-1],
+            self.offset,
+            fits,
+        )
 
     def writable(self) -> Tensor:
         if self.memory.space == "stage":

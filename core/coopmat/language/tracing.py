@@ -130,9 +130,9 @@ class _Parameters:
 
     def _tensor(self, name: str, kind: TensorType) -> Tensor:
         b, itemsize = self.builder, kind.dtype.itemsize
-        step = ALIGNMENT // itemsize
+        step = ALIGNMENT * (1 + kind.packed) // itemsize
         align = ALIGNMENT if kind.aligned else itemsize
-        memory = Memory(b.new_id(), name, "global", kind.dtype, align)
+        memory = Memory(b.new_id(), name, "global", kind.dtype, align, packed=kind.packed)
         self.params.append(memory)
         self.bindings.append(Binding(len(self.types) - 1, "value"))
 

@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from coopmat.errors import UnsupportedError
+from coopmat.layout.opaque import Opaque
+
 Cell = tuple[int, int]
+
+
+class Matrices(NamedTuple):
+    """A layout seen as one matrix of `ops.LoadMatrix` for each 32 bits of a lane."""
+
+    row_bases: tuple[Cell, ...]  # from a matrix's first row of 16 bytes to its other seven
+    corners: list[Cell]
+    transposed: bool
 
 
 class Layout(BaseModel):
@@ -28,6 +41,32 @@ class Layout(BaseModel):
 
     lane_bases: tuple[Cell, ...]
     element_bases: tuple[Cell | None, ...]
+    opaque: Opaque | None = None  # if set, the bases are only a stand-in for the simulator
+
+    @staticmethod
+    @functools.cache
+    def plain(rows: int, cols: int, lanes: int, axis: int = 1) -> Layout:
+        """Each lane holds one stretch of the matrix, read along `axis`."""
+        bases = steps(axis, 1, (rows, cols)[axis]) + steps(1 - axis, 1, (cols, rows)[axis])
+        lane_bits = lanes.bit_length() - 1
+        own = max(len(bases) - lane_bits, 0)
+        return Layout(
+            lane_bases=(bases[own:] + ((0, 0),) * lane_bits)[:lane_bits], element_bases=bases[:own]
+        )
+
+    @staticmethod
+    def hidden(opaque: Opaque, lanes: int, elements: int) -> Layout:
+        """A layout that the vendor hides. It is scrambled, so that code which relies on it fails."""
+        rows, cols = opaque.shape.of(opaque.role)
+        bases = [*steps(0, 1, rows), *steps(1, 1, cols)]
+        random.Random(repr(opaque)).shuffle(bases)
+        bases += [(0, 0)] * ((lanes * elements).bit_length() - 1 - len(bases))
+        lane_bits = lanes.bit_length() - 1
+        return Layout(
+            lane_bases=tuple(bases[:lane_bits]),
+            element_bases=tuple(bases[lane_bits:]),
+            opaque=opaque,
+        )
 
     @model_validator(mode="after")
     def _covers_its_matrix(self) -> Layout:
@@ -62,17 +101,59 @@ class Layout(BaseModel):
         return sum(1 << bit for bit, basis in enumerate(self.lane_bases) if basis == (0, 0))
 
     def cell(self, lane: int, element: int) -> Cell | None:
-        cell = self.element_cells[element]
-        for bit, basis in enumerate(self.lane_bases):
-            if lane >> bit & 1:
-                cell = _step(cell, basis)
-        return cell
+        return self.element_cells[element] and self.position(lane, element)
+
+    def position(self, lane: Any, element: Any) -> tuple[Any, Any]:
+        """The row and column, also for run-time numbers. Padding poses as its neighbour."""
+        self.require_known()
+        row, col = 0, 0
+        for number, bases in ((lane, self.lane_bases), (element, self.element_bases)):
+            for bit, basis in enumerate(bases):
+                if basis:
+                    row, col = (
+                        row ^ (number >> bit & 1) * basis[0],
+                        col ^ (number >> bit & 1) * basis[1],
+                    )
+        return row, col
 
     def cells(self) -> list[list[Cell | None]]:
         """`[lane][element] = (row, column)`, or None for padding."""
+        self.require_known()
         return [
             [_step(cell, lane) for cell in self.element_cells] for lane in _span(self.lane_bases)
         ]
+
+    def require_known(self) -> None:
+        if self.opaque:
+            raise UnsupportedError(
+                "this instruction's vendor does not say which lane holds which cell",
+                hint="Use fragments, or an instruction whose layout is known.",
+            )
+
+    def as_matrices(self, axis: int, itemsize: int) -> Matrices | None:
+        """How `ops.LoadMatrix` gives this layout from memory that is contiguous along `axis`."""
+        lanes, elements = self.lane_bases, self.element_bases
+        if self.opaque or len(lanes) != 5 or itemsize > 4 or None in elements:
+            return None
+        per_word = 4 // itemsize
+        in_word = elements[: per_word.bit_length() - 1]
+        corners = [cell for cell in self.element_cells[::per_word] if cell]
+        for transposed, row, others in (
+            (False, in_word + lanes[:2], lanes[2:]),
+            (True, lanes[2:], in_word + lanes[:2]),
+        ):
+            row_bases = tuple(basis for basis in others if basis)
+            starts_rows = all(cell[axis] % (4 * per_word) == 0 for cell in (*row_bases, *corners))
+            # Corners are added to rows, where bases are XORed: they must have no bit in common.
+            apart = not any(c[i] & r[i] for c in corners for r in row_bases for i in (0, 1))
+            if (
+                row == steps(axis, 1, 4 * per_word)
+                and len(row_bases) == 3
+                and starts_rows
+                and apart
+            ):
+                return Matrices(row_bases, corners, transposed)
+        return None
 
     def runs(self, axis: int) -> list[list[int]]:
         """A lane's elements, grouped into the longest runs of neighbours along `axis`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from coopmat.dtypes import DType
 from coopmat.layout.linear import Cell, Layout
 from coopmat.layout.shape import cdiv
 
@@ -38,6 +39,18 @@ class Tiling:
     def warp_shape(self) -> Cell:
         """The rows and columns that one warp covers."""
         return self.grid[0] * self.atom.shape[0], self.grid[1] * self.atom.shape[1]
+
+    def revealed(self) -> Tiling:
+        """Itself, or if its layout is opaque, the same atoms in one that is known."""
+        if not (opaque := self.atom.opaque):
+            return self
+        return Tiling(
+            Layout.plain(*self.atom.shape, self.atom.lanes, opaque.axes[-1]), self.grid, self.warps
+        )
+
+    def holding(self, dtype: DType) -> Tiling:
+        """Itself, unless it is an opaque one for another type."""
+        return self.revealed() if self.atom.opaque and self.atom.opaque.dtype is not dtype else self
 
     def corners(self) -> list[Cell]:
         """The first cell of each of a warp's atoms, in row-major order."""

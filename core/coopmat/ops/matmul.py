@@ -7,14 +7,13 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-
 from coopmat import dtypes, plugin
 from coopmat.capability import MatmulProblem, Target
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.fragment import arity
 from coopmat.language.loops import tile_count
-from coopmat.language.signature import NARROW_LIMIT
+from coopmat.language.signature import ALIGNMENT, NARROW_LIMIT
 from coopmat.ops import kernels, results
 from coopmat.ops.matmul_shapes import kernel_views, result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
@@ -102,7 +101,10 @@ class _Call:
 
         *batch, m, n = views.out[0]
         sizes = math.prod(batch), m, n, views.a[0][-1]
-        problem = MatmulProblem(*sizes, a.dtype, b.dtype, types.operands, types.acc, workers)
+        aligned = all(_is_aligned(given[name]) for name in "ab")
+        problem = MatmulProblem(
+            *sizes, a.dtype, b.dtype, types.operands, types.acc, aligned, workers
+        )
         schedule = matmul_schedule(target, problem)
         constants |= {"tile": schedule.tile, "types": types, "epilogue": self.epilogue}
         variant, captured = kernels.matmul.specialise(
@@ -110,6 +112,12 @@ class _Call:
         )
         blocks = min(tile_count(views.out[0], schedule.tile), target.max_grid[0], NARROW_LIMIT - 1)
         return _Launch(variant, list(given.values()), captured, (blocks, 1, 1))
+
+
+def _is_aligned(array: Array) -> bool:
+    strides = [stride for n, stride in zip(array.shape, array.strides) if n != 1]
+    starts = [array.address, *(stride * array.bits // 8 for stride in strides if stride != 1)]
+    return 1 in strides[-2:] and all(start % ALIGNMENT == 0 for start in starts)
 
 
 def _epilogue_arity(epilogue: Any) -> int:
@@ -174,7 +182,7 @@ class Matmul:
             launch = call.launch(written, types, chosen.target, chosen.workers)
         launch.variant.run(chosen, launch.arguments + launch.captured, launch.grid, stream)
         if written is not result:
-            results.copy(written, result, stream)
+            results.copy(written, result, chosen, stream)
         return finish()
 
     def compile(

@@ -12,7 +12,9 @@ from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.loops import tile_count
 from coopmat.ops import kernels
+from coopmat.plugin import plugins
 from coopmat.runtime.array import Array, is_array
+from coopmat.runtime.device import Device
 
 
 def given_output(out: Any, shape: tuple[int, ...], dtype: DType | None) -> Array:
@@ -50,6 +52,10 @@ def new_output(
             raise ArgumentError(f"torch has no type for a result of {dtype}")
         tensor = given.new_empty(shape, dtype=getattr(torch, dtype.numpy_name))
         return Array.of(tensor), lambda: tensor
+    if like.foreign:
+        made = plugins().hooks.coopmat_empty_like(item=given, shape=shape, dtype=dtype)
+        if made is not None:
+            return Array.of(made), lambda: made
     array = empty_beside(like, shape, dtype)
 
     def finish() -> Any:
@@ -63,10 +69,10 @@ def new_output(
     return array, finish
 
 
-def copy(source: Array, out: Array, stream: Any) -> None:
-    if out.on_host:
+def copy(source: Array, out: Array, device: Device, stream: Any) -> None:
+    if out.on_host and not out.packed:
         np.copyto(out.numpy() if out.original is None else out.original, source.numpy())
     else:
         source, out = source[None], out[None]  # the kernel needs at least one axis
         grid = min(tile_count(out.shape, kernels.COPY_TILE), 65535)
-        kernels.copy.launch(source, out, grid=grid, warps=4, stream=stream)
+        kernels.copy.launch(source, out, grid=grid, warps=4, device=device, stream=stream)

@@ -10,7 +10,7 @@ from the layouts in the table. No hook of a back end may open a device: users co
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from coopmat.compiler.cells import CellFunction
     from coopmat.compiler.homes import Home
     from coopmat.compiler.lowering import Lowering
+    from coopmat.dtypes import DType
     from coopmat.layout import Tiling
+    from coopmat.runtime.array import Array
     from coopmat.runtime.compiled import Binary
     from coopmat.runtime.device import Device
 
@@ -54,6 +56,21 @@ class PluginHooks:
     @hookspec(firstresult=True)
     def coopmat_dlpack_device(self, device_type: int, index: int) -> str | None:
         """The name of the device that holds another library's array, if it is this plugin's."""
+
+    @hookspec
+    def coopmat_array_protocols(self) -> Mapping[str, Callable[[Any], Array]] | None:
+        """Ways to read other libraries' arrays that lack DLPack. Called once.
+
+        An object that has the attribute which a key names is an array. The key's function
+        describes its memory, without a copy, as an `Array` whose `foreign` is true.
+        """
+
+    @hookspec(firstresult=True)
+    def coopmat_empty_like(self, item: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A new array for a result, of the library and on the device that `item` is of and on.
+
+        None, if `item` is not this plugin's. If it is nobody's, the result is an `Array`.
+        """
 
 
 class BackendHooks:
@@ -104,7 +121,10 @@ class BackendHooks:
 
     @hookspec(firstresult=True)
     def coopmat_cast(self, lowering: Lowering, fragment: Home, source: Home) -> bool | None:
-        """Copies `source` to `fragment`, which may have another type, role and layout."""
+        """Copies `source` to `fragment`, which may have another type, role and layout.
+
+        For the manual level, one of the two is `Registers` whatever homes the back end uses.
+        """
 
     @hookspec(firstresult=True)
     def coopmat_map(
@@ -114,12 +134,18 @@ class BackendHooks:
 
     @hookspec(firstresult=True)
     def coopmat_execute(
-        self, lowering: Lowering, spec: MmaSpec, a: Home, b: Home, acc: Home
+        self,
+        lowering: Lowering,
+        spec: MmaSpec,
+        a: Home,
+        b: Home,
+        acc: Home,
+        scales: Sequence[ir.Expr],
     ) -> bool | None:
-        """Adds `a @ b` to `acc`, covering them with `spec`.
+        """Adds `a @ b` to `acc`, covering them with `spec`. `scales` are as for `ops.Mma`.
 
-        Default: an `Mma` op for each triple of atoms, for the emitter to write out. If `spec` is
-        not in the table, core made it up because nothing there fits the types: return None.
+        Default: an `Mma` op for each triple of atoms, for the emitter to write out. If
+        `spec.is_emulated`, nothing in the table fits the types, and the default is multiply-adds.
         """
 
     @hookspec(firstresult=True)

@@ -21,7 +21,7 @@ NUMBERS = (int, float, np.number, np.bool_)
 
 
 def tensor_type(array: Array, target: Target) -> TensorType:
-    layout = array.shape, array.strides, array.dtype, array.address % ALIGNMENT
+    layout = array.shape, array.strides, array.dtype, array.packed, array.address % ALIGNMENT
     return _tensor_type(*layout, "any_alignment" not in target.features)
 
 
@@ -30,6 +30,7 @@ def _tensor_type(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     dtype: DType,
+    packed: bool,
     address: int,
     alignment_matters: bool,
 ) -> TensorType:
@@ -38,15 +39,16 @@ def _tensor_type(
             return Known.ONE
         return Known.ALIGNED if alignment_matters and number % step == 0 else Known.NOTHING
 
-    array = Array(address, shape, strides, dtype, None)
-    step = ALIGNMENT // dtype.itemsize
+    array = Array(address, shape, strides, dtype, None, packed=packed)
+    step = ALIGNMENT * 8 // array.bits
     return TensorType(
         dtype,
         tuple(known(extent, ALIGNMENT) for extent in shape),
         tuple(Known.ZERO if n == 1 else known(stride, step) for n, stride in zip(shape, strides)),
         aligned=alignment_matters and array.base % ALIGNMENT == address == 0,
         backwards=any(stride < 0 and n != 1 for n, stride in zip(shape, strides)),
-        wide=max(array.span_bytes // dtype.itemsize, array.size, *shape) >= NARROW_LIMIT,
+        wide=max(array.span_bytes * 8 // array.bits, array.size, *shape) >= NARROW_LIMIT,
+        packed=packed,
     )
 
 

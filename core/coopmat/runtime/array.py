@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
+from coopmat.plugin.manager import Plugins, plugins
 from coopmat.runtime import dlpack
 
 if TYPE_CHECKING:
@@ -46,7 +48,22 @@ class TensorSpec:
 
 
 def is_array(item: Any) -> bool:
-    return isinstance(item, np.ndarray | Array | TensorSpec) or hasattr(type(item), "__dlpack__")
+    return isinstance(item, np.ndarray | Array | TensorSpec) or _reader(item) is not None
+
+
+def _reader(item: Any) -> Callable[[Any], Array] | None:
+    """What reads `item`, if it is another library's array."""
+    if hasattr(type(item), "__dlpack__"):
+        return _of_dlpack
+    for attribute, read in _protocols(plugins()):
+        if hasattr(item, attribute) and not isinstance(item, type):
+            return read
+    return None
+
+
+@functools.cache
+def _protocols(installed: Plugins) -> list[tuple[str, Callable[[Any], Array]]]:
+    return [pair for found in installed.hooks.coopmat_array_protocols() for pair in found.items()]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -64,6 +81,7 @@ class Array:
     foreign: bool = False  # another library will use it next, and cannot know of our work
     blank: bool = False  # what it holds does not matter yet
     original: NDArray[Any] | None = None  # the irregular host array that it is a copy of
+    packed: bool = False  # two values share a byte; the shape and strides still count values
 
     @staticmethod
     def of(item: Any) -> Array:
@@ -78,8 +96,8 @@ class Array:
             if len(strides) != len(shape):
                 raise ArgumentError(f"{item} needs one stride for each axis")
             return Array(0, shape, strides, dtypes.as_dtype(item.dtype), item)
-        if is_array(item) and not isinstance(item, np.generic):
-            return _of_dlpack(item)
+        if not isinstance(item, np.generic) and (read := _reader(item)):
+            return read(item)
         try:
             return Array.of_numpy(np.asarray(item))
         except ValueError as error:
@@ -119,6 +137,11 @@ class Array:
         return math.prod(self.shape)
 
     @property
+    def bits(self) -> int:
+        """That one value takes in memory."""
+        return 4 if self.packed else 8 * self.dtype.itemsize
+
+    @property
     def offset(self) -> int:
         """How many elements the first lies above the lowest. Only negative strides give any."""
         if not self.strides or min(self.strides) >= 0 or 0 in self.shape:
@@ -128,13 +151,13 @@ class Array:
     @property
     def base(self) -> int:
         """The lowest address."""
-        return self.address - self.offset * self.dtype.itemsize
+        return self.address - self.offset * self.bits // 8
 
     @property
     def span_bytes(self) -> int:
         """From the lowest address to the end of the highest element."""
         reach = sum((n - 1) * abs(stride) for n, stride in zip(self.shape, self.strides))
-        return 0 if 0 in self.shape else (reach + 1) * self.dtype.itemsize
+        return 0 if 0 in self.shape else ((reach + 1) * self.bits + 7) // 8
 
     @property
     def T(self) -> Array:
@@ -143,8 +166,9 @@ class Array:
     def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0) -> Array:
         """The same memory, from `skip` elements on, under another shape."""
         return Array(
-            *(self.address + skip * self.dtype.itemsize, shape, strides, self.dtype, self.owner),
+            *(self.address + skip * self.bits // 8, shape, strides, self.dtype, self.owner),
             *(self.device, self.on_host, self.writable, self.foreign, self.blank, self.original),
+            self.packed,
         )
 
     def __getitem__(self, key: Any) -> Array:
@@ -155,7 +179,11 @@ class Array:
         # NumPy works out the view, on a stand-in whose elements are bytes and are never read.
         stand_in = as_strided(np.empty(1, np.uint8), self.shape, self.strides)
         view = stand_in[keys if ... in keys else (*keys, ...)]
-        return self.viewed(view.shape, view.strides, view.ctypes.data - stand_in.ctypes.data)
+        skip = view.ctypes.data - stand_in.ctypes.data
+        result = self.viewed(view.shape, view.strides, skip)
+        if self.packed and (skip % 2 or result.offset % 2):
+            raise ArgumentError("a view of a packed array must begin at a whole byte")
+        return result
 
     def overlaps(self, other: Array) -> bool:
         """Whether the two may share memory."""
@@ -169,13 +197,16 @@ class Array:
     def over(self, buffer: Any, offset: int = 0) -> NDArray[Any]:
         """This shape and these strides on a host buffer, in which `base` is at byte `offset`."""
         size = self.dtype.itemsize
+        if self.packed:
+            pairs = np.frombuffer(buffer, np.uint8, self.span_bytes, offset)
+            buffer, offset = np.stack([pairs & 15, pairs >> 4], -1), 0
         strides = [stride * size for stride in self.strides]
         return np.ndarray(
             self.shape, self.dtype.numpy, buffer, offset + self.offset * size, strides
         )
 
     def numpy(self) -> NDArray[Any]:
-        """The values on the host: a view if they are there already, else a copy."""
+        """The values on the host: a view if they are there already and unpacked, else a copy."""
         if self.size == 0:
             return np.empty(self.shape, self.dtype.numpy)
         if self.on_host:
@@ -188,6 +219,25 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
+
+
+def packed(array: Any, dtype: DType) -> Array:
+    """A uint8 array as two 4-bit values a byte along its last axis, the even one in the low half."""
+    data, element = Array.of(array), dtypes.as_dtype(dtype)
+    if data.dtype is not dtypes.u8 or element.bits != 4 or not data.ndim:
+        raise ArgumentError(
+            f"cm.packed views an array of u8 as a 4-bit type, not {data!r} as {element}"
+        )
+    if data.strides[-1] != 1 and data.shape[-1] > 1:
+        raise ArgumentError(
+            "the bytes of a packed array must be contiguous along its last axis",
+            hint="Pack first, then take .T.",
+        )
+    shape, strides = (
+        (*data.shape[:-1], 2 * data.shape[-1]),
+        (*(2 * s for s in data.strides[:-1]), 1),
+    )
+    return replace(data, shape=shape, strides=strides, dtype=element, packed=True)
 
 
 def _of_dlpack(item: Any) -> Array:

@@ -37,10 +37,9 @@ def on_device(
     for position, array in hosted.items():
         if position in written and array.size:
             copy = moved[position]
-            if (
-                copy.strides == array.strides
-                and array.span_bytes == array.size * array.dtype.itemsize
-            ):
+            dense = array.span_bytes == array.size * array.dtype.itemsize
+            # NumPy has no view of packed values, so their gaps come back too, as they went.
+            if array.packed or (dense and copy.strides == array.strides):
                 device.download(array.base, copy.base, array.span_bytes)
             else:
                 np.copyto(array.numpy(), copy.numpy())
@@ -73,7 +72,8 @@ def _compact(array: Array) -> Array:
     itemsize = array.dtype.itemsize
     axes = [axis for axis, stride in enumerate(array.strides) if stride and array.shape[axis] > 1]
     used = math.prod(array.shape[axis] for axis in axes) * itemsize
-    if array.span_bytes <= 2 * used or sum(array.strides[axis] == 1 for axis in axes) > 1:
+    unit_strides = sum(array.strides[axis] == 1 for axis in axes)
+    if array.packed or array.span_bytes <= 2 * used or unit_strides > 1:
         return array
     strides, size, step = [0] * array.ndim, 1, ALIGNMENT // itemsize
     for axis in sorted(axes, key=lambda axis: (abs(array.strides[axis]), -array.strides[axis])):

@@ -13,6 +13,7 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import UnsupportedError
 from coopmat.ir import Const, Memory, Operand, opcodes, ops
+from coopmat.layout import Layout
 from coopmat.plugin import Backend
 from coopmat.sim import matrix
 from coopmat.sim.engine import Engine, Grid, batches
@@ -168,7 +169,8 @@ class _Run:
     def _mma(self, op: ops.Mma, mask: Array) -> None:
         engine, spec = self.engine, self.backend.target.by_instruction[op.instruction]
         engine.whole_warps(mask, f"cm.execute ({op.instruction})")
-        operands = map(engine.by_warp, (self.get(op.a), self.get(op.b), self._variable(op.acc)))
+        given = self.get(op.a), self.get(op.b), self._variable(op.acc), *map(self.get, op.scales)
+        operands = map(engine.by_warp, given)
         self._assign(op.acc, matrix.multiply_add(spec, *operands).reshape(*engine.shape, -1), mask)
 
     def _load_matrix(self, op: ops.LoadMatrix, mask: Array) -> None:
@@ -176,6 +178,23 @@ class _Run:
         region, at = self.regions[op.memory.id], self._bytes(op.memory, op.offset)
         words = matrix.load_matrices(self.engine, region, at, count, op.transposed, mask)
         self.values[op.out.id] = words.view(op.out.dtype.numpy)
+
+    def _store_matrix(self, op: ops.StoreMatrix, mask: Array) -> None:
+        region, at = self.regions[op.memory.id], self._bytes(op.memory, op.offset)
+        words = np.ascontiguousarray(self.get(op.value)).view(np.uint32)
+        matrix.store_matrices(self.engine, region, at, words, op.transposed, mask)
+
+    def _opaque(
+        self, op: ops.OpaqueLoad | ops.OpaqueStore
+    ) -> tuple[Engine, Region, Layout, Array, Array, int]:
+        region, at = self.regions[op.memory.id], self._bytes(op.memory, op.offset)
+        return self.engine, region, op.layout, at, self.scalar(op.stride), op.axis
+
+    def _opaque_load(self, op: ops.OpaqueLoad, mask: Array) -> None:
+        self.values[op.out.id] = matrix.load_opaque(*self._opaque(op), mask=mask)
+
+    def _opaque_store(self, op: ops.OpaqueStore, mask: Array) -> None:
+        matrix.store_opaque(*self._opaque(op), mask=mask, values=self.get(op.value))
 
     def _intrinsic(self, op: ops.Intrinsic, mask: Array) -> None:
         args = [self.get(arg) for arg in op.args]

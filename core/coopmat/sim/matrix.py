@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from coopmat.sim.memory import Array, Region
 def _indices(layout: Layout) -> tuple[Array, Array]:
     """For each cell, the first slot that holds it; and for each slot, its cell."""
     cols = layout.shape[1]
-    slots = [cell[0] * cols + cell[1] if cell else -1 for lane in layout.cells() for cell in lane]
+    known = layout.model_copy(update={"opaque": None})  # the stand-in for a hidden one
+    slots = [cell[0] * cols + cell[1] if cell else -1 for lane in known.cells() for cell in lane]
     cells, holders = np.unique(slots, return_index=True)
     return holders[cells >= 0], np.array(slots)
 
@@ -32,10 +34,16 @@ def to_registers(layout: Layout, matrix: Array) -> Array:
     return flat[..., _indices(layout)[1]].reshape(*flat.shape[:-1], layout.lanes, -1)
 
 
-def multiply_add(spec: MmaSpec, a: Array, b: Array, acc: Array) -> Array:
+def multiply_add(spec: MmaSpec, a: Array, b: Array, acc: Array, *scales: Array) -> Array:
     """The accumulator's new registers. The sum is taken in f64 or i64, and rounded once."""
     wide = np.float64 if spec.acc.is_float else np.int64
     lhs, rhs, total = (to_matrix(spec.layout(r), x).astype(wide) for r, x in zip(Role, (a, b, acc)))
+    if spec.scales:
+        of_a, of_b = (
+            to_matrix(spec.scales.layouts[r], x).astype(wide) for r, x in zip(Role, scales)
+        )
+        depth = spec.k // spec.scales.count
+        lhs, rhs = lhs * of_a.repeat(depth, -1), rhs * of_b.repeat(depth, -2)
     return to_registers(spec.layout(Role.ACC), convert(total + lhs @ rhs, spec.acc))
 
 
@@ -51,3 +59,84 @@ def load_matrices(
         matrices = matrices.swapaxes(-1, -2)
     words = np.ascontiguousarray(matrices).view(np.uint32).reshape(*rows.shape[:2], count, 32)
     return np.ascontiguousarray(words.swapaxes(-1, -2)).reshape(*engine.shape, count)
+
+
+def store_matrices(
+    engine: Engine, region: Region, offsets: Array, words: Array, transposed: bool, mask: Array
+) -> None:
+    """The reverse of `load_matrices`."""
+    engine.whole_warps(mask, "a store of matrices")
+    count = words.shape[-1]
+    by_matrix = np.ascontiguousarray(engine.by_warp(words).swapaxes(-1, -2))
+    matrices = by_matrix.view(np.uint16).reshape(*by_matrix.shape[:3], 8, 8)
+    if transposed:
+        matrices = matrices.swapaxes(-1, -2)
+    rows = np.tile(matrices, (4 // count, 1, 1)).reshape(*engine.shape, 8)
+    engine.store(region, offsets, rows, mask & (engine.thread_id % engine.lanes < 8 * count), 16)
+
+
+def _lines(
+    engine: Engine, layout: Layout, offsets: Array, stride: Array, axis: int, mask: Array
+) -> Iterator[tuple[Array, Array, int]]:
+    """The byte offsets, mask and alignment for a warp's lanes to take a row or column each."""
+    rules = layout.opaque
+    assert rules
+    engine.whole_warps(mask, "a load or store of a fragment")
+    pitch = stride.astype(np.int64) * rules.dtype.bits // 8
+    if (wrong := mask & (pitch % rules.stride_align != 0)).any():
+        engine.fail(
+            f"the stride of this fragment must be a multiple of {rules.stride_align} bytes", wrong
+        )
+    for first in range(0, layout.shape[1 - axis], engine.lanes):
+        line = first + engine.thread_id % engine.lanes
+        yield (
+            offsets + line * pitch,
+            mask & (line < layout.shape[1 - axis]),
+            min(rules.align, rules.stride_align),
+        )
+
+
+def load_opaque(
+    engine: Engine,
+    region: Region,
+    layout: Layout,
+    offsets: Array,
+    stride: Array,
+    axis: int,
+    mask: Array,
+) -> Array:
+    """What `ops.OpaqueLoad` gives, from byte offsets."""
+    assert layout.opaque
+    dtype = layout.opaque.dtype
+    size = layout.shape[axis] * dtype.bits // 8
+    engine.load(region, offsets, np.uint8, 1, mask, layout.opaque.align)
+    parts = [
+        engine.by_warp(engine.load(region, at, np.uint8, size, threads, align))
+        for at, threads, align in _lines(engine, layout, offsets, stride, axis, mask)
+    ]
+    data = np.concatenate(parts, 2)[:, :, : layout.shape[1 - axis]]
+    if dtype.bits == 4:
+        data = np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:3], -1)
+    cells = np.ascontiguousarray(data).view(dtype.numpy)
+    return to_registers(layout, cells if axis else cells.swapaxes(-1, -2)).reshape(
+        *engine.shape, -1
+    )
+
+
+def store_opaque(
+    engine: Engine,
+    region: Region,
+    layout: Layout,
+    offsets: Array,
+    stride: Array,
+    axis: int,
+    mask: Array,
+    values: Array,
+) -> None:
+    cells = to_matrix(layout, engine.by_warp(values))
+    lines = cells if axis else cells.swapaxes(-1, -2)
+    for turn, (at, threads, align) in enumerate(
+        _lines(engine, layout, offsets, stride, axis, mask)
+    ):
+        mine = lines[:, :, (turn * engine.lanes + np.arange(engine.lanes)) % lines.shape[2]]
+        engine.store(region, at, mine.reshape(*engine.shape, -1), threads, align)
