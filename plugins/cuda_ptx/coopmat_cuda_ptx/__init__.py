@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from coopmat import Device
+from collections.abc import Callable
+from typing import Any
+
+from coopmat import Array, Device, DType
 from coopmat.sdk import hookimpl
 
 _DLPACK_TYPES = (2, 13)  # CUDA's own memory, and managed memory
@@ -50,3 +53,22 @@ def coopmat_device(name: str) -> Device | None:
 @hookimpl
 def coopmat_dlpack_device(device_type: int, index: int) -> str | None:
     return f"cuda:{index}" if device_type in _DLPACK_TYPES else None
+
+
+@hookimpl
+def coopmat_array_protocols() -> dict[str, Callable[[Any], Array]]:
+    def adopt(item: Any) -> Array:
+        from coopmat_cuda_ptx.drivers import arrays
+
+        return arrays.adopt(item)
+
+    return {"__cuda_array_interface__": adopt}
+
+
+@hookimpl
+def coopmat_empty_like(item: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+    if not hasattr(item, "__cuda_array_interface__"):
+        return None
+    from coopmat_cuda_ptx.drivers import arrays
+
+    return arrays.empty_like(item, shape, dtype)

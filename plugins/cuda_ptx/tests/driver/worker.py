@@ -46,6 +46,7 @@ def run(test, given):
         # One test's failure must not fail the next.
         driver.injected.clear()
         driver.stack.handles.clear()
+        driver.objects = {k: x for k, x in driver.objects.items() if not isinstance(x, Stream)}
         for context in driver.all(Context):
             context.fault = None
             context.queue.clear()
