@@ -8,6 +8,9 @@ from coopmat.capability.target import Feature
 from coopmat.compiler import blocks, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.homes import Home, Positions, Registers, lane_step, warp_corner
+from coopmat.compiler.llvm import text as llvm_text
+from coopmat.compiler.llvm.emitter import LlvmEmitter
+from coopmat.compiler.llvm.text import Typed
 from coopmat.compiler.lowering import Lowering
 from coopmat.dtypes import UNSIGNED
 from coopmat.errors import Location
@@ -30,6 +33,7 @@ __all__ = [
     "Feature",
     "Grid",
     "Home",
+    "LlvmEmitter",
     "Location",
     "Lowering",
     "MatmulProblem",
@@ -42,12 +46,14 @@ __all__ = [
     "SharedRegion",
     "Swizzle",
     "Tiling",
+    "Typed",
     "along",
     "batches",
     "blocks",
     "fragments",
     "hookimpl",
     "lane_step",
+    "llvm_text",
     "load_matrices",
     "matrix_moves",
     "steps",

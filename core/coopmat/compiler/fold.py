@@ -92,10 +92,10 @@ def _add(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
         return x_rest + constant if x_constant else None
     if x_constant or y_constant:
         return (x_rest + y_rest) + constant
-    outer, inner = sorted((x, y), key=b.depth)
-    if b.depth(outer) < b.depth(inner) and (terms := b.operands(inner, "add")):
-        steady, varying = sorted(terms, key=b.depth)
-        if b.depth(steady) < b.depth(varying):
+    outer, inner = sorted((x, y), key=b.level)
+    if b.level(outer) < b.level(inner) and (terms := b.operands(inner, "add")):
+        steady, varying = sorted(terms, key=b.level)
+        if b.level(steady) < b.level(varying):
             return (outer + steady) + varying
     return None
 

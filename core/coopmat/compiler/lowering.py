@@ -69,6 +69,7 @@ class Lowering(Legalizer):
         self._placement = Placement(kernel, self.target)
         self.notes = self._placement.notes
         self._bound: dict[int, Any] = {}  # what each thing in the source has become, by id
+        self._tiles: dict[int, tuple[ops.Stage, Window]] = {}
         self._free_scratch: dict[Hashable, list[Memory]] = {}
 
         self.params = [self._parameter(param) for param in kernel.params]
@@ -136,6 +137,8 @@ class Lowering(Legalizer):
 
     def window(self, view: ir.View) -> Window:
         shape, strides = (tuple(map(self.get, items)) for items in (view.shape, view.strides))
+        if (staged := self._tiles.get(view.memory.id)) and staged[0].is_whole(view):
+            return staged[1].cut(*shape)
         memory, offset = self.get_storage(view.memory), self.get(view.offset)
         return Window(memory, offset, shape, strides, self.get(view.guard))
 
@@ -146,7 +149,11 @@ class Lowering(Legalizer):
             self.names.setdefault(item.operand.id, self._source_names[value.id])
 
     def bind_stage(self, stage: ops.Stage, tile: Window) -> None:
-        """Says where a pipeline's tile is, for the lowering of its body."""
+        """Says where a pipeline's tile is, for the lowering of its body.
+
+        `tile` may lack the zeros past its source's edge if the body reads it only whole.
+        """
+        self._tiles[stage.memory.id] = stage, tile
         self._bound[stage.memory.id] = tile.memory
         for value, item in zip((stage.offset, *stage.strides), (tile.offset, *tile.strides)):
             self.bind(value, item)

@@ -37,18 +37,19 @@ class Optimizer(Builder):
         self._scopes = [_Scope(self.ops)]
         self._numbered: dict[Hashable, Expr] = {}
         self._definitions: dict[int, ops.Compute] = {}
-        self._depths: dict[int, int] = {}
+        self._depths: dict[int, int] = {}  # how many regions enclose each definition
+        self._levels: dict[int, int] = {}
         self._facts: dict[int, Facts] = {}
         self._bounds: dict[int, Operand] = {}  # a value that each is known to be below
 
     def value(self, dtype: DType, width: int = 1) -> Value:
         value = super().value(dtype, width)
-        self._depths[value.id] = len(self._scopes) - 1
+        self._depths[value.id] = self._levels[value.id] = len(self._scopes) - 1
         return value
 
-    def depth(self, item: Expr) -> int:
-        """How many regions enclose the definition of `item`."""
-        return self._depths[item.operand.id] if isinstance(item.operand, Value) else 0
+    def level(self, item: Expr) -> int:
+        """The depth of the innermost region that `item` depends on, wherever it is computed."""
+        return self._levels[item.operand.id] if isinstance(item.operand, Value) else 0
 
     def operands(self, item: Expr, opcode: Opcode) -> list[Expr] | None:
         """The operands of `item`, if it is the result of that opcode."""
@@ -182,7 +183,8 @@ class Optimizer(Builder):
         known: Facts | None,
     ) -> Expr:
         """Writes a pure op, in front of the outermost loop that does not change its operands."""
-        needs = max((self._depths[arg.id] for arg in args if type(arg) is Value), default=0)
+        ids = [arg.id for arg in args if type(arg) is Value]
+        needs = max(map(self._depths.__getitem__, ids), default=0)
         depth = len(self._scopes) - 1
         for inner in range(depth, needs, -1):
             if self._scopes[inner].fence:
@@ -194,6 +196,7 @@ class Optimizer(Builder):
         self._scopes[depth].ops.append(op)
         self._scopes[depth].numbered.append(key)
         self._depths[out.id], self._definitions[out.id] = depth, op
+        self._levels[out.id] = max(map(self._levels.__getitem__, ids), default=0)
         if known:
             self._facts[out.id] = known
         result = self._numbered[key] = Expr(self, out)

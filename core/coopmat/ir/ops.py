@@ -445,6 +445,10 @@ class Stage:
     offset: Value
     strides: tuple[Value, Value]
 
+    def is_whole(self, view: View) -> bool:
+        """Whether `view` is this tile as the pipeline gave it, from its corner and not turned."""
+        return (view.memory, view.offset, view.strides) == (self.memory, self.offset, self.strides)
+
 
 @node
 class Pipeline(BaseOp):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import coopmat as cm
 from coopmat.ir import ops
-
 from coopmat_cuda_ptx.writer import Part, Writer, braces, is_packed, register_type, type_name
 
 # ".rn" is written out because it stops ptxas from fusing a multiplication with an addition.

@@ -18,7 +18,6 @@ from coopmat.sdk import (
     fragments,
     hookimpl,
 )
-
 from coopmat_cuda_ptx import emitter, pipeline, ptxas, schedules, table, transport
 from coopmat_cuda_ptx.architectures import Architecture
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import coopmat as cm
 from coopmat.sdk import Accelerator, Program
-
 from coopmat_cuda_ptx.architectures import LISTED
 from coopmat_cuda_ptx.drivers import Driver, Image, bindings
 from coopmat_cuda_ptx.drivers.parameters import Parameters

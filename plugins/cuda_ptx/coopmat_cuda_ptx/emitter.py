@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops
-
 from coopmat_cuda_ptx import arithmetic, instructions
 from coopmat_cuda_ptx.architectures import Architecture
 from coopmat_cuda_ptx.names import entry_name, identifier

@@ -5,7 +5,6 @@ from __future__ import annotations
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops
-
 from coopmat_cuda_ptx.table import ptx_type
 from coopmat_cuda_ptx.writer import Writer, braces
 

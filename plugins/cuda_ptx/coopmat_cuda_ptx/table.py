@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 import coopmat as cm
 from coopmat import MmaSpec, Numerics, Role, Shape, bf16, f16, f32, f64, i32, tf32
 from coopmat.sdk import Opaque
-
 from coopmat_cuda_ptx.architectures import Architecture, since
 from coopmat_cuda_ptx.layouts import quad_layout, scale_layouts, volta_layouts
 

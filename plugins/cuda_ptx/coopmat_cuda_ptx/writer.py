@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 import coopmat as cm
 from coopmat import ir
-
 from coopmat_cuda_ptx.names import identifier
 
 Part = tuple[str, int]  # a register, and the byte at which a narrow element starts in it

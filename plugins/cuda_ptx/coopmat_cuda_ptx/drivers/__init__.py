@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from coopmat.sdk import Program
-
 from coopmat_cuda_ptx.drivers.parameters import Parameters
 
 PLAIN_SHARED_LIMIT = 48 * 1024  # a kernel must opt in to more

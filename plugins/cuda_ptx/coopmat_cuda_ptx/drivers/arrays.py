@@ -7,9 +7,9 @@ import operator
 import sys
 from typing import Any
 
-import coopmat as cm
 import numpy as np
 
+import coopmat as cm
 from coopmat_cuda_ptx.drivers import bindings
 
 

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import coopmat as cm
-from coopmat.sdk import Grid, Program
 from cuda.bindings import driver as cu
 
+import coopmat as cm
+from coopmat.sdk import Grid, Program
 from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, Owner, errors
 from coopmat_cuda_ptx.drivers.streams import handle_of
 

@@ -6,8 +6,9 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-import coopmat as cm
 import numpy as np
+
+import coopmat as cm
 from coopmat import ir
 
 _CODES = {cm.i32: "i", cm.u32: "I", cm.i64: "q", cm.u64: "Q", cm.f32: "f", cm.f64: "d"}

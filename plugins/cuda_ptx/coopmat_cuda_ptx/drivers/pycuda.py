@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import coopmat as cm
-from coopmat.sdk import Grid, Program
 from cuda.bindings.driver import CUresult
 from pycuda import driver as cuda
 from pycuda import gpuarray
 
+import coopmat as cm
+from coopmat.sdk import Grid, Program
 from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, Owner, bindings, errors
 from coopmat_cuda_ptx.drivers.streams import handle_of
 

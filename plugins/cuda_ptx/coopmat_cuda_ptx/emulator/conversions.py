@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import coopmat as cm
 import numpy as np
 
+import coopmat as cm
 from coopmat_cuda_ptx.emulator import floats
 from coopmat_cuda_ptx.emulator.decoder import Action, Decoder, Instruction
 from coopmat_cuda_ptx.emulator.scalars import INTEGERS, TYPES, Array

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
+
 from coopmat import KernelError, UnsupportedError
 from coopmat.sdk import Engine, Grid
-
 from coopmat_cuda_ptx.emulator.memory import GENERIC, Memory, Placement
 from coopmat_cuda_ptx.emulator.parser import NAME, Label, Register, Statement, Variable
 from coopmat_cuda_ptx.emulator.scalars import TYPES, Array, constant, integer, literal

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import coopmat as cm
 import numpy as np
+
+import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Grid, Program, Region
-
 from coopmat_cuda_ptx.emulator.program import load_ptx
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from coopmat import DType
 
+from coopmat import DType
 from coopmat_cuda_ptx.emulator.scalars import Array
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {

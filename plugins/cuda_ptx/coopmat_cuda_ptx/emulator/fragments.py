@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from coopmat import Shape
 
+from coopmat import Shape
 from coopmat_cuda_ptx.emulator.conversions import FORMATS, decode, encode
 from coopmat_cuda_ptx.emulator.decoder import Action, Instruction, Machine, Reader, Writer
 from coopmat_cuda_ptx.emulator.layouts import Layout

@@ -11,8 +11,8 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
-from coopmat import Shape
 
+from coopmat import Shape
 from coopmat_cuda_ptx.emulator.decoder import LANES
 from coopmat_cuda_ptx.emulator.scalars import Array
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from coopmat.sdk import Engine, Region
 
+from coopmat.sdk import Engine, Region
 from coopmat_cuda_ptx.emulator.parser import Variable
 from coopmat_cuda_ptx.emulator.scalars import Array
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import coopmat as cm
 import numpy as np
-from coopmat.sdk import Region, load_matrices, store_matrices
 
+import coopmat as cm
+from coopmat.sdk import Region, load_matrices, store_matrices
 from coopmat_cuda_ptx.emulator import layouts
 from coopmat_cuda_ptx.emulator.conversions import decode
 from coopmat_cuda_ptx.emulator.decoder import LANES, Action, Decoder, Instruction, Machine, Reader

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from coopmat import KernelError, UnsupportedError
 from coopmat.sdk import Location
-
 from coopmat_cuda_ptx.emulator.scalars import TYPES, literal
 
 NAME = r"[A-Za-z_$%][\w$]*"

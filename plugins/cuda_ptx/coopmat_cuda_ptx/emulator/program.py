@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+
 from coopmat import ArgumentError
 from coopmat.sdk import Grid, Region, batches
-
 from coopmat_cuda_ptx.emulator import flow
 from coopmat_cuda_ptx.emulator.decoder import LANES, Frame, Machine
 from coopmat_cuda_ptx.emulator.memory import Memory, aligned

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import cast
 
 import numpy as np
-from coopmat.sdk import SharedRegion
 
+from coopmat.sdk import SharedRegion
 from coopmat_cuda_ptx.emulator import floats
 from coopmat_cuda_ptx.emulator.arithmetic import select
 from coopmat_cuda_ptx.emulator.decoder import Action, Decoder, Instruction, Machine

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from coopmat import Shape
 
+from coopmat import Shape
 from coopmat_cuda_ptx.emulator import layouts
 from coopmat_cuda_ptx.emulator.decoder import LANES, Action, Decoder, Instruction, Machine
 from coopmat_cuda_ptx.emulator.fragments import (

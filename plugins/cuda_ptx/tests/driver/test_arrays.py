@@ -2,13 +2,14 @@
 
 import ctypes
 
-import coopmat as cm
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+
+import coopmat as cm
 
 from .tools import add, integers, product, side_stream
 

@@ -4,9 +4,10 @@ import gc
 import threading
 from types import SimpleNamespace
 
-import coopmat as cm
 import numpy as np
 import pytest
+
+import coopmat as cm
 from coopmat_cuda_ptx.device import open_device, present
 
 from .stand_in.kernels import Module

@@ -1,9 +1,10 @@
 """Launches inside CUDA graphs, which PyCUDA does not have."""
 
-import coopmat as cm
 import pytest
 from cuda.bindings import driver as cu
 from numpy.testing import assert_array_equal
+
+import coopmat as cm
 
 from .tools import call, integers, product, side_stream
 

@@ -1,8 +1,9 @@
 """The tests of behaviour, on a real GPU. Select them with `-m gpu`."""
 
-import coopmat as cm
 import pytest
 from numpy.testing import assert_array_equal
+
+import coopmat as cm
 
 from .test_behaviour import *  # noqa: F403
 from .test_graphs import test_a_warm_launch_can_be_captured_and_replayed  # noqa: F401

@@ -2,10 +2,11 @@
 
 import gc
 
-import coopmat as cm
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+
+import coopmat as cm
 
 from .tools import add, current_context, integers, product, pycuda_context
 

@@ -1,10 +1,11 @@
 """Copies of host arrays on the device, for views of any shape, with no kernel to compile."""
 
-import coopmat as cm
 import numpy as np
 import pytest
-from coopmat.runtime import staging
 from numpy.testing import assert_array_equal
+
+import coopmat as cm
+from coopmat.runtime import staging
 
 
 def random_view(rng, whole):

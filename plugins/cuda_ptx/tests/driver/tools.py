@@ -2,9 +2,10 @@
 
 import contextlib
 
-import coopmat as cm
 import numpy as np
 from cuda.bindings import driver as cu
+
+import coopmat as cm
 
 
 @cm.kernel

@@ -5,8 +5,9 @@ import gc
 import sys
 import warnings
 
-import coopmat as cm
 import pytest
+
+import coopmat as cm
 
 _stand_in = None
 _unraisable = []

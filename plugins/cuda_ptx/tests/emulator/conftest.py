@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+
 from coopmat_cuda_ptx.emulator import run_ptx
 
 _KERNEL = """.version 9.1

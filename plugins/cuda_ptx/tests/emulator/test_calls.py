@@ -1,5 +1,6 @@
-import coopmat as cm
 import pytest
+
+import coopmat as cm
 
 PROTOTYPES = """.extern .func (.param .b32 n) vprintf (.param .b64 a, .param .b64 b);
 .extern .func __assertfail (.param .b64 a, .param .b64 b, .param .b32 c,

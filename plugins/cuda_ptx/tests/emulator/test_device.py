@@ -1,6 +1,7 @@
-import coopmat as cm
 import numpy as np
 import pytest
+
+import coopmat as cm
 
 
 def whole_numbers(shape, dtype, seed):

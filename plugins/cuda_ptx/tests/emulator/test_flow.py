@@ -1,6 +1,7 @@
-import coopmat as cm
 import numpy as np
 import pytest
+
+import coopmat as cm
 
 SWAP_AND_STORE = "shfl.sync.bfly.b32 %r0, %r0, 1, 31, -1; st.global.b32 [%at0], %r0;"
 

@@ -1,7 +1,8 @@
 import itertools
 
-import coopmat as cm
 import numpy as np
+
+import coopmat as cm
 from coopmat_cuda_ptx.emulator import layouts
 
 

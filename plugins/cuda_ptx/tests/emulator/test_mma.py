@@ -1,7 +1,8 @@
-import coopmat as cm
 import ml_dtypes
 import numpy as np
 import pytest
+
+import coopmat as cm
 from coopmat_cuda_ptx.emulator import load_ptx
 
 

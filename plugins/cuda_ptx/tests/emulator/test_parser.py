@@ -1,12 +1,13 @@
 import contextlib
 import re
 
-import coopmat as cm
 import numpy as np
 import pytest
-from coopmat_cuda_ptx.emulator import load_ptx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import coopmat as cm
+from coopmat_cuda_ptx.emulator import load_ptx
 
 SAMPLE = """.version 8.0
 .target sm_80

@@ -3,9 +3,10 @@
 import importlib.util
 import sys
 
-import coopmat as cm
 import numpy as np
 import pytest
+
+import coopmat as cm
 from coopmat_cuda_ptx.emulator import load_ptx, run_ptx
 
 

@@ -1,6 +1,7 @@
-import coopmat as cm
 import numpy as np
 import pytest
+
+import coopmat as cm
 
 MINE = "mov.u32 %r9, smem; mad.lo.u32 %r9, %t, 16, %r9;"
 COPY_OUT = (

@@ -1,6 +1,7 @@
-import coopmat as cm
 import numpy as np
 import pytest
+
+import coopmat as cm
 
 A, B, C = ("{" + ", ".join(f"%r{8 * n + i}" for i in range(8)) + "}" for n in range(3))
 

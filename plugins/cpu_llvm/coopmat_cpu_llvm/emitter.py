@@ -1,0 +1,289 @@
+"""A lowered kernel as an LLVM module that threads can run side by side.
+
+`@run(job, scratch, waits)` takes blocks from the job until there are none left. A job is an array
+of 64-bit words: the fields of `HEADER`, then one for each param.
+
+The threads of a block take turns on one core. If the kernel has barriers, a thread returns at each
+one and is resumed once all have arrived, so what it needs afterwards is kept in its frame.
+"""
+
+from __future__ import annotations
+
+import coopmat as cm
+from coopmat import ir
+from coopmat.ir import ops, walk
+from coopmat.sdk import LlvmEmitter, Typed, llvm_text
+from coopmat_cpu_llvm.processors import Processor
+
+HEADER = ("next", "done", "error", "blocks", "chunk", "grid0", "grid1", "grid2")
+
+_FORMATS = {cm.f64: "%.9g", cm.i64: "%lld", cm.u64: "%llu"}
+_FINISHED = -1
+_FRAME_ALIGN = 64
+
+# `wake` is where a thread goes on from: 0 at first, then a barrier's number, and at last -1.
+_RUN = """
+define void @run(ptr %job, ptr %scratch, i64 %waits) #0 {{
+entry:
+{prologue}
+  br label %claim
+claim:
+  %first = atomicrmw add ptr %job.next, i64 %chunk monotonic
+  %left = sub i64 %blocks, %first
+  %some = icmp sgt i64 %left, 0
+  %count = call i64 @llvm.smin.i64(i64 %left, i64 %chunk)
+  %end = add i64 %first, %count
+  br i1 %some, label %block, label %wait
+block:
+  %number = phi i64 [%first, %claim], [%following, %finished]
+  %block0 = urem i64 %number, %grid0
+  %plane = udiv i64 %number, %grid0
+  %block1 = urem i64 %plane, %grid1
+  %block2 = udiv i64 %plane, %grid1
+  br label %round
+round:
+  %fresh = phi i1 [true, %block], [false, %rounded]
+  br label %turn
+turn:
+  %thread = phi i64 [0, %round], [%next_thread, %turn]
+  %paused = phi i1 [false, %round], [%any_paused, %turn]
+  %frame.offset = mul i64 %thread, {frame_bytes}
+  %frame = getelementptr i8, ptr %frames, i64 %frame.offset
+  %kept = load i32, ptr %frame
+  %from = select i1 %fresh, i32 0, i32 %kept
+  %wake = call i32 @thread({arguments})
+  store i32 %wake, ptr %frame
+  %pauses = icmp sgt i32 %wake, 0
+  %any_paused = or i1 %paused, %pauses
+  %next_thread = add i64 %thread, 1
+  %more_threads = icmp ult i64 %next_thread, {threads}
+  br i1 %more_threads, label %turn, label %rounded
+rounded:
+  br i1 %any_paused, label %round, label %finished
+finished:
+  %following = add i64 %number, 1
+  %more_blocks = icmp ult i64 %following, %end
+  br i1 %more_blocks, label %block, label %report
+report:
+  %before = atomicrmw add ptr %job.done, i64 %count release
+  br label %claim
+wait:
+  %done = load atomic i64, ptr %job.done acquire, align 8
+  %all_done = icmp eq i64 %done, %blocks
+  %helper = icmp eq i64 %waits, 0
+  %leaves = or i1 %all_done, %helper
+  br i1 %leaves, label %exit, label %yield
+yield:
+  %ignored = call i32 @{yields}()
+  br label %wait
+exit:
+  ret void
+}}
+declare i32 @{yields}()
+"""
+
+
+def emit(kernel: ir.Kernel, processor: Processor, target: cm.Target) -> str:
+    return _Emitter(kernel, processor, target).module()
+
+
+def _kept_across_barriers(kernel: ir.Kernel) -> set[int]:
+    """The values that may be used after a barrier that follows their definition."""
+    stretch_of: dict[int, int] = {}
+    kept: set[int] = set()
+    stretch = 0
+
+    def visit(region: ops.Region) -> None:
+        nonlocal stretch
+        for op in region:
+            is_loop = isinstance(op, ops.For | ops.Loop)
+            # A loop can come round to its start from a barrier, and reads its bounds as it does.
+            stretch += any(
+                isinstance(inner, ops.Barrier) for inner in (walk.walk([op]) if is_loop else [op])
+            )
+            kept.update(
+                used.id for used in walk.uses(op) if stretch_of.get(used.id, stretch) != stretch
+            )
+            bound = [op.index] if isinstance(op, ops.For) else []
+            stretch_of.update((value.id, stretch) for value in (*walk.results(op), *bound))
+            for inner in walk.regions(op):
+                visit(inner)
+
+    visit(kernel.body)
+    return kept
+
+
+class _Emitter(LlvmEmitter):
+    exit_instruction = f"ret i32 {_FINISHED}"
+
+    def __init__(self, kernel: ir.Kernel, processor: Processor, target: cm.Target) -> None:
+        super().__init__(kernel, any_alignment=True)
+        self.processor, self.target = processor, target
+        self.pauses = any(isinstance(op, ops.Barrier) for op in walk.walk(kernel.body))
+        self.kept = _kept_across_barriers(kernel)
+        self.slots: dict[int, Typed] = {}
+        self.frame_bytes = 4  # it begins with `wake`
+        self.wakes: list[str] = []
+
+    def module(self) -> str:
+        f, kernel = self.f, self.kernel
+        shared, shared_bytes = kernel.shared_layout()
+        names = ["thread", *(f"{stem}{axis}" for stem in ("block", "grid") for axis in range(3))]
+        arguments = [
+            "ptr noalias %frame",
+            "i32 %from",
+            "ptr %job.error",
+            *(f"i64 %{name}" for name in names),
+        ]
+        fields = [("i64", name) for name in HEADER]
+        for param in kernel.params:
+            item = param if isinstance(param, ir.Memory) else param.value
+            name = item.name if isinstance(item, ir.Memory) else kernel.names.get(item.id, "")
+            kind = "ptr" if item is param else llvm_text.type_of(item.dtype)
+            fields.append((kind, f"p_{llvm_text.identifier(name)}.{item.id}"))
+            self.values[item.id] = Typed(kind, f"%{fields[-1][1]}")
+            arguments.append(str(self.values[item.id]))
+        prologue = []
+        for position, (kind, name) in enumerate(fields):
+            prologue.append(f"  %job.{name} = getelementptr i64, ptr %job, i64 {position}")
+            if name not in ("next", "done", "error"):
+                prologue.append(f"  %{name} = load {kind}, ptr %job.{name}")
+        for memory, offset in shared.items():
+            pointer = self.values[memory.id] = Typed(
+                "ptr", f"%s_{llvm_text.identifier(memory.name)}.{memory.id}"
+            )
+            prologue.append(f"  {pointer.name} = getelementptr i8, ptr %scratch, i64 {offset}")
+            arguments.append(f"ptr noalias align {min(memory.align, 64)} {pointer.name}")
+        frames = cm.cdiv(shared_bytes, _FRAME_ALIGN) * _FRAME_ALIGN
+        prologue.append(f"  %frames = getelementptr i8, ptr %scratch, i64 {frames}")
+
+        f.block = "begin"
+        self.region(kernel.body)
+        f.do(self.exit_instruction)
+        f.start("over")
+        f.do(self.exit_instruction)
+        cases = " ".join(
+            f"i32 {number}, label %{label}" for number, label in enumerate(["begin", *self.wakes])
+        )
+        f.lines[:0] = [f"  switch i32 %from, label %over [{cases}]", "begin:"]
+        frame_bytes = cm.cdiv(self.frame_bytes, _FRAME_ALIGN) * _FRAME_ALIGN
+        f.globals["declare i64 @llvm.smin.i64(i64, i64)"] = None
+        bits = self.processor.vector_bytes * 8
+        return "\n".join(
+            [
+                f'target triple = "{self.processor.triple}"',
+                f"@scratch_bytes = constant i64 {frames + frame_bytes * kernel.threads}",
+                *f.globals,
+                f"define internal i32 @thread({', '.join(arguments)}) noinline #0 {f.body()}",
+                _RUN.format(
+                    prologue="\n".join(prologue),
+                    arguments=", ".join(arguments),
+                    frame_bytes=frame_bytes,
+                    threads=kernel.threads,
+                    yields="SwitchToThread"
+                    if "windows" in self.processor.triple
+                    else "sched_yield",
+                ),
+                f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
+            ]
+        )
+
+    def slot(self, name: str, held: ir.Value | ir.Variable) -> Typed:
+        if not self.pauses:
+            return super().slot(name, held)
+        offset = cm.cdiv(self.frame_bytes, 8) * 8
+        self.frame_bytes = offset + held.width * held.dtype.itemsize
+        pointer = f"%{self.f.fresh('kept')}"
+        self.f.entry.append(f"  {pointer} = getelementptr i8, ptr %frame, i64 {offset}")
+        return Typed("ptr", pointer)
+
+    def initialise(self, line: str) -> None:
+        if not self.pauses:  # a frame holds real bytes already, and must keep them on resuming
+            super().initialise(line)
+
+    def get(self, operand: ir.Operand) -> Typed:
+        if isinstance(operand, ir.Value) and operand.id in self.kept:
+            return self.read(self.slots[operand.id], operand)
+        return super().get(operand)
+
+    def set(self, value: ir.Value, result: Typed) -> None:
+        super().set(value, result)
+        if value.id in self.kept:
+            self.slots[value.id] = self.slot("kept", value)
+            self.write(self.slots[value.id], result, value)
+
+    def emit_barrier(self, op: ops.Barrier) -> None:
+        self.wakes.append(self.f.fresh("wake"))
+        self.f.do(f"ret i32 {len(self.wakes)}")
+        self.f.start(self.wakes[-1])
+
+    def emit_position(self, op: ops.Position) -> None:
+        name = {"thread_id": "thread", "block_id": f"block{op.axis}", "grid_size": f"grid{op.axis}"}
+        self.set(op.out, Typed("i64", f"%{name[op.coordinate]}"))
+
+    def emit_intrinsic(self, op: ops.Intrinsic) -> None:
+        (memory,) = op.reads
+        assert isinstance(memory, ir.Memory)
+        read, every_level, data = (Typed("i32", flag) for flag in "031")
+        self.f.call(
+            "void", "llvm.prefetch.p0", self.pointer(memory, op.args[0]), read, every_level, data
+        )
+
+    def emit_mma(self, op: ops.Mma) -> None:
+        f, name, variable = self.f, op.instruction, self.variable(op.acc)
+        acc, width, bits = (
+            self.read(variable, op.acc),
+            op.acc.width,
+            self.processor.vector_bytes * 8,
+        )
+        words = llvm_text.vector_of("i32", width)
+        a = f.splat(
+            self.get(op.a) if op.a.width == 1 else f.cast("bitcast", self.get(op.a), "i32"), width
+        )
+
+        def operands(element: str, count: int) -> list[Typed]:
+            return [
+                f.cast("bitcast", x, llvm_text.vector_of(element, count))
+                for x in (a, self.get(op.b))
+            ]
+
+        if op.a.width == 1:  # fused where the processor can
+            total = f.call(
+                acc.type, f"llvm.fmuladd.{llvm_text.mangled(acc.type)}", a, self.get(op.b), acc
+            )
+        elif name == "vdpbf16ps":
+            total = f.call(
+                acc.type,
+                f"llvm.x86.avx512bf16.dpbf16ps.{bits}",
+                acc,
+                *operands("bfloat", 2 * width),
+            )
+        elif name.startswith("vpdp"):
+            total = f.call(words, f"llvm.x86.avx512.{name}.{bits}", acc, *operands("i32", width))
+        elif name in ("sdot", "udot"):
+            total = f.call(words, f"llvm.aarch64.neon.{name}.v4i32.v16i8", acc, *operands("i8", 16))
+        else:
+            intrinsic = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[
+                bits
+            ]
+            products = f.call(words, f"llvm.x86.{intrinsic}", *operands("i16", 2 * width))
+            total = f.let(words, f"add {acc}, {products.name}")
+        self.write(variable, total, op.acc)
+
+    def emit_print(self, op: ops.Print) -> None:
+        f = self.f
+        text = "".join(
+            p.replace("%", "%%") if isinstance(p, str) else _FORMATS[p.dtype] for p in op.parts
+        )
+        given = [f.string(text + "\n"), *(self.get(p) for p in op.parts if not isinstance(p, str))]
+        f.globals["declare i32 @printf(ptr, ...)"] = None
+        f.let("i32", f"call i32 (ptr, ...) @printf({', '.join(map(str, given))})")
+        f.call("i32", "fflush", Typed("ptr", "null"))
+
+    def emit_assert(self, op: ops.Assert) -> None:
+        f, (fails, holds) = self.f, map(self.f.fresh, ("fails", "holds"))
+        f.do(f"br {self.get(op.condition)}, label %{holds}, label %{fails}")
+        f.start(fails)
+        f.do(f"store atomic {f.string(op.message)}, ptr %job.error monotonic, align 8")
+        f.do(self.exit_instruction)
+        f.start(holds)

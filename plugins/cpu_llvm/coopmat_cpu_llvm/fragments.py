@@ -1,0 +1,90 @@
+"""Fragments on the CPU live in memory, where loops walk them. A warp has one lane, so in
+registers even a small one would be thousands of unrolled instructions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import coopmat as cm
+from coopmat import ir
+from coopmat.sdk import CellFunction, Home, Lowering
+
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory(Home):
+    view: ir.Window
+    block_wide: bool
+
+    @staticmethod
+    def declare(b: Lowering, fragment: ir.Fragment, block_wide: bool) -> InMemory:
+        pitch = padded(fragment.cols, fragment.dtype)
+        size, (copies, mine) = fragment.rows * pitch, share(b, block_wide)
+        memory = b.shared(fragment.name, fragment.dtype, size * copies)
+        view = ir.Window.of(b, memory, (fragment.rows, fragment.cols), (pitch, 1), mine * size)
+        return InMemory(fragment, view, block_wide)
+
+
+def share(b: Lowering, block_wide: bool) -> tuple[int, ir.Scalar]:
+    """How many copies of a buffer a block needs, and which of them is this thread's."""
+    return (1, 0) if block_wide else (b.warps, b.warp_id)
+
+
+def padded(length: int, dtype: cm.DType) -> int:
+    """A pitch of an odd number of cache lines, so that rows do not compete for a cache set."""
+    line = _CACHE_LINE // dtype.itemsize
+    return length if length <= line else int(cm.cdiv(length, line) | 1) * line
+
+
+def once(b: Lowering, home: InMemory, work: Callable[[], None]) -> None:
+    """A block's threads take turns on one core, so the first does all the work of a block."""
+    b.branch(b.thread_id == 0 if home.block_wide else b.expr(True), work)
+
+
+@contextlib.contextmanager
+def _cells(b: Lowering, view: ir.Window, width: int = 1) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+    with (
+        b.loop(0, b.select(view.guard, view.shape[0], 0)) as row,
+        b.loop(0, view.shape[1], width) as col,
+    ):
+        yield row, col
+
+
+def _width(b: Lowering, home: InMemory, *views: ir.Window) -> int:
+    if any(view.strides[1].constant != 1 for view in views):
+        return 1
+    most = b.target.vector_bytes // max(home.fragment.dtype.itemsize, 4)
+    return min(most, 1 << (home.fragment.cols - 1).bit_length())
+
+
+def fill(b: Lowering, home: InMemory, value: ir.Expr) -> None:
+    view, width = home.view, _width(b, home)
+    with _cells(b, view, width) as (row, col):
+        b.store(
+            view.memory, view.at(row, col), b.expr(value, width=width), True, view.shape[1] - col
+        )
+
+
+def copy(b: Lowering, home: InMemory, to: ir.Window, source: ir.Window, extent: ir.Window) -> None:
+    """Copies the cells that `extent`, which is one of the two, has."""
+    width = _width(b, home, to, source)
+    with _cells(b, extent, width) as (row, col):
+        count = extent.shape[1] - col if width > 1 else None
+        cells = b.load(source.memory, source.at(row, col), width, count=count)
+        b.store(to.memory, to.at(row, col), cells, count=count)
+
+
+def load(b: Lowering, home: InMemory, view: ir.Window, value: ir.Expr) -> None:
+    rows, cols = home.fragment.rows, home.fragment.cols
+    b.branch(~view.holds(rows - 1, cols - 1), lambda: fill(b, home, value))
+    copy(b, home, home.view, view, view)
+
+
+def apply(b: Lowering, to: ir.Window, sources: Sequence[InMemory], function: CellFunction) -> None:
+    # One cell at a time: LLVM vectorises the inner loop, with whatever the function loads.
+    with _cells(b, to) as (row, col):
+        cells = [b.load(source.view.memory, source.view.at(row, col)) for source in sources]
+        b.store(to.memory, to.at(row, col), function(cells, row, col))

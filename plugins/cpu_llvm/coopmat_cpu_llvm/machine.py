@@ -1,0 +1,80 @@
+"""LLVM itself: from text to an object file, and from that to code in this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import threading
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+import coopmat as cm
+from coopmat.sdk import Binary
+from coopmat_cpu_llvm.processors import Processor, host
+
+_lock = threading.Lock()  # a target machine serves one compilation at a time
+_library_numbers = itertools.count()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def identity(processor: Processor) -> str:
+    return f"llvmlite {llvmlite.__version__} {processor.triple} {processor.model} {processor.feature_string}"
+
+
+@functools.cache
+def _machine(processor: Processor) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(
+        processor.model, processor.feature_string, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(source: str, machine: Any) -> Any:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Hot loops are unrolled already, so more of that would only cost compile time.
+    options.loop_vectorization, options.loop_unrolling, options.slp_vectorization = (
+        True,
+        False,
+        False,
+    )
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def assemble(source: str, processor: Processor) -> Binary:
+    with _lock:
+        machine = _machine(processor)
+        return Binary(machine.emit_object(_optimised(source, machine)), cm.Report())
+
+
+def assembly(compiled: cm.Compiled) -> str:
+    """The machine code of a kernel that was compiled for this plugin, as text."""
+    with _lock:
+        machine = _machine(compiled.backend.implementation.processor)  # type: ignore[attr-defined]
+        return str(machine.emit_assembly(_optimised(compiled.source, machine)))
+
+
+@functools.cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler(_machine(host()))
+
+
+def link(code: bytes, *symbols: str) -> Any:
+    """Loads an object file. The result maps each symbol to its address, and keeps it loaded."""
+    with _lock:
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            library.export_symbol(symbol)
+        return library.link(_jit(), f"kernel{next(_library_numbers)}")

@@ -1,0 +1,41 @@
+"""Tiles for `cm.matmul`. Each is a kernel to compile, so there are few."""
+
+from __future__ import annotations
+
+import coopmat as cm
+from coopmat.sdk import MatmulProblem, Schedule
+
+_TILES = [(1, 256), (6, 256), (24, 32), (48, 128), (96, 256), (258, 256), (258, 512), (516, 512)]
+
+# In the time of one multiply-add: packing a cell of an operand; clearing and storing a cell of the
+# result; and waking another thread.
+_PACK, _CELL, _WAKE = 8, 8, 4_000_000
+
+
+def matmul_schedule(problem: MatmulProblem, word_cells: int) -> Schedule:
+    m, n, k = problem.m, problem.n, problem.k
+
+    def cost(tile: tuple[int, int]) -> float:
+        down, across = cm.cdiv(m, tile[0]), cm.cdiv(n, tile[1])
+        tiles = problem.batch * down * across
+
+        def work(rows: int, cols: int, packed: int, count: int) -> int:
+            padded = (
+                cm.cdiv(rows, min(tile[0], 6))
+                * min(tile[0], 6)
+                * cm.cdiv(cols, min(tile[1], 64))
+                * min(tile[1], 64)
+            )
+            return int(k * (padded + _PACK * packed) + _CELL * count * tile[0] * tile[1])
+
+        total = problem.batch * work(m, n, m * across + n * down, down * across)
+        rows, cols = min(m, tile[0]), min(n, tile[1])
+        workers = min(problem.workers or 1, tiles)
+        if workers <= 1:
+            return total
+        # Threads take tiles as they come free, so the last may end up to one tile after the rest.
+        one = work(rows, cols, rows + cols, 1)
+        return min(total, min(cm.cdiv(tiles, workers) * one, total / workers + one / 2) + _WAKE)
+
+    rows, cols = min(_TILES, key=cost)
+    return Schedule(cm.Shape(rows, cols, 1024 // problem.acc.itemsize * word_cells), warps=1)
