@@ -36,6 +36,8 @@ class Target(BaseModel):
     # The narrow floats that the emitter converts to and from f32. Core does the others in bits.
     conversions: tuple[DType, ...] = ()
     features: tuple[Feature, ...] = ()
+    # Types that it can neither store nor compute in. A kernel that needs one is refused.
+    missing_types: tuple[DType, ...] = ()
 
     @model_validator(mode="after")
     def _table_is_consistent(self) -> Target:
