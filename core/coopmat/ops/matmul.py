@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from coopmat import dtypes, plugin
-from coopmat.capability import MatmulProblem, Target
-from coopmat.dtypes import DType
+from coopmat.capability import Target
 from coopmat.errors import ArgumentError
 from coopmat.language.fragment import arity
-from coopmat.language.loops import tile_count
-from coopmat.language.signature import ALIGNMENT, NARROW_LIMIT
-from coopmat.ops import kernels, results
-from coopmat.ops.matmul_shapes import kernel_views, result_shape
+from coopmat.ops import results
+from coopmat.ops.matmul_plan import Operands, Plan
+from coopmat.ops.matmul_shapes import result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
-from coopmat.ops.schedule import matmul_schedule
 from coopmat.runtime import devices
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.kernel import Variant, require_writable
-from coopmat.sim.engine import Grid
+from coopmat.runtime.variant import require_writable
 
 Epilogue = Callable[..., Any]
 
-
-class _Launch(NamedTuple):
-    variant: Variant
-    arguments: list[Any]
-    captured: list[Array]
-    grid: Grid
+_MOST_PLANS = 4096
+_plans: dict[Hashable, Plan] = {}
 
 
 class _Call:
@@ -51,7 +42,7 @@ class _Call:
         epilogue: Epilogue | None,
     ) -> None:
         for name, factor in (("alpha", alpha), ("beta", beta)):
-            if not isinstance(factor, int | float | numbers.Real):
+            if not isinstance(factor, (int, float, numbers.Real)):
                 raise ArgumentError(f"{name} must be a real number, not {factor!r}")
         if precision not in (None, "f32", "tf32"):
             raise ArgumentError(f"precision is 'f32' (the default) or 'tf32', not {precision!r}")
@@ -64,12 +55,9 @@ class _Call:
         self.out_dtype = None if out_dtype is None else dtypes.as_dtype(out_dtype)
         self.out = None if out is None else results.given_output(out, self.shape, self.out_dtype)
         self.precision, self.epilogue = precision, epilogue
-        self.inputs = [self.a, self.b] if self.c is None else [self.a, self.b, self.c]
 
     def types(self, target: Target) -> Types:
-        whole = all(
-            factor is None or float(factor).is_integer() for factor in (self.alpha, self.beta)
-        )
+        whole = not (self.alpha or 0) % 1 and not (self.beta or 0) % 1
         c = None if self.c is None else self.c.dtype
         out = self.out_dtype if self.out is None else self.out.dtype
         count = 0 if self.epilogue is None else _epilogue_arity(self.epilogue)
@@ -77,47 +65,29 @@ class _Call:
             self.a.dtype, self.b.dtype, c, out, whole, self.precision, count, target
         )
 
-    def launch(self, out: Array, types: Types, target: Target, workers: int | None) -> _Launch:
-        layouts = [
-            None if x is None else (x.shape, x.strides) for x in (self.a, self.b, out, self.c)
-        ]
-        views = kernel_views(*layouts, self.epilogue is None)
-        a, b, operands = self.a, self.b, types.operands
-        if views.swapped:
-            a, b, types = b, a, types._replace(operands=(operands[1], operands[0]))
-        given: dict[str, Any] = {
-            "a": a.viewed(*views.a),
-            "b": b.viewed(*views.b),
-            "out": out.viewed(*views.out),
-        }
-        constants: dict[str, Any] = {}
-        optional = {
-            "c": None if self.c is None or views.c is None else self.c.viewed(*views.c),
-            "alpha": _factor("alpha", self.alpha, types.scaled),
-            "beta": _factor("beta", self.beta, types.scaled),
-        }
-        for name, value in optional.items():
-            (constants if value is None else given)[name] = value
+    def operands(self, out: Array) -> Operands:
+        return Operands(self.a, self.b, out, self.c, self.alpha, self.beta)
 
-        *batch, m, n = views.out[0]
-        sizes = math.prod(batch), m, n, views.a[0][-1]
-        aligned = all(_is_aligned(given[name]) for name in "ab")
-        problem = MatmulProblem(
-            *sizes, a.dtype, b.dtype, types.operands, types.acc, aligned, workers
+    def run(self, out: Array, types: Types, device: Device, stream: Any) -> bool:
+        """False, with nothing written, if `out` overlaps what the kernel reads."""
+        given, c = self.operands(out), None if self.c is None else self.c.kind()
+        key = (
+            device,
+            types,
+            self.a.kind(),
+            self.b.kind(),
+            out.kind(),
+            c,
+            self.alpha is None,
+            self.beta is None,
         )
-        schedule = matmul_schedule(target, problem)
-        constants |= {"tile": schedule.tile, "types": types, "epilogue": self.epilogue}
-        variant, captured = kernels.matmul.specialise(
-            given, constants, target, schedule.warps, schedule.stages
-        )
-        blocks = min(tile_count(views.out[0], schedule.tile), target.max_grid[0], NARROW_LIMIT - 1)
-        return _Launch(variant, list(given.values()), captured, (blocks, 1, 1))
-
-
-def _is_aligned(array: Array) -> bool:
-    strides = [stride for n, stride in zip(array.shape, array.strides) if n != 1]
-    starts = [array.address, *(stride * array.bits // 8 for stride in strides if stride != 1)]
-    return 1 in strides[-2:] and all(start % ALIGNMENT == 0 for start in starts)
+        plan = _plans.get(key)
+        if plan is None:
+            require_writable("out", out)
+            if len(_plans) >= _MOST_PLANS:
+                _plans.clear()
+            plan = _plans[key] = Plan(given, types, device.target, device.workers)
+        return plan.run(device, given, self.epilogue, stream, shared=out is self.out)
 
 
 def _epilogue_arity(epilogue: Any) -> int:
@@ -128,16 +98,6 @@ def _epilogue_arity(epilogue: Any) -> int:
             hint="It reaches arrays such as a bias as any Python function does: by their names.",
         )
     return count
-
-
-def _factor(name: str, value: Any, dtype: DType) -> Any:
-    if value is None:
-        return None
-    if math.isfinite(value) and not dtype.min <= value <= dtype.max:
-        raise ArgumentError(
-            f"{name}={value} is out of the range of {dtype}, which it is applied in"
-        )
-    return dtype.numpy.type(value)
 
 
 class Matmul:
@@ -166,24 +126,17 @@ class Matmul:
         or `(x, row, col, batch)` in the kernel language, which may index arrays that it can see.
         """
         call = _Call(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
-        chosen = devices.choose(
-            device, call.inputs if call.out is None else [*call.inputs, call.out]
-        )
+        chosen = devices.choose(device, (call.a, call.b, call.c, call.out))
         types = call.types(chosen.target)
         if call.out is None:
             result, finish = results.new_output(a, call.a, call.shape, types.out)
-        else:
-            result, finish = call.out, lambda: out
-            require_writable("out", result)
-        launch = call.launch(result, types, chosen.target, chosen.workers)
-        written = result
-        if call.out is not None and _is_read(result, call, launch.captured):
-            written = results.empty_beside(result, result.shape, result.dtype)
-            launch = call.launch(written, types, chosen.target, chosen.workers)
-        launch.variant.run(chosen, launch.arguments + launch.captured, launch.grid, stream)
-        if written is not result:
-            results.copy(written, result, chosen, stream)
-        return finish()
+            call.run(result, types, chosen, stream)
+            return finish()
+        if not call.run(call.out, types, chosen, stream):
+            apart = results.empty_beside(call.out, call.shape, call.out.dtype)
+            call.run(apart, types, chosen, stream)
+            results.copy(apart, call.out, chosen, stream)
+        return out
 
     def compile(
         self,
@@ -202,22 +155,13 @@ class Matmul:
         """The kernel that such a call would launch there. A `TensorSpec` may stand for an array."""
         call = _Call(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
         chosen = devices.device().target if target is None else plugin.target(target)
+        workers = devices.workers(chosen)
         types = call.types(chosen)
         result = Array.of(TensorSpec(call.shape, types.out)) if call.out is None else call.out
-        compiled = call.launch(result, types, chosen, None).variant.compiled
+        given = call.operands(result)
+        compiled = Plan(given, types, chosen, workers).specialise(given, epilogue)[0].compiled
         _ = compiled.source  # so that what the target cannot do is refused here
         return compiled
-
-
-def _is_read(out: Array, call: _Call, captured: list[Array]) -> bool:
-    """Whether writing `out` could change what the kernel has yet to read."""
-    read, c = [call.a, call.b, *captured], call.c
-    # A cell of c is read just before the same cell of out is written, so c may be out itself.
-    if c is not None and any(
-        getattr(c, x) != getattr(out, x) for x in ("address", "shape", "strides", "dtype")
-    ):
-        read.append(c)
-    return any(map(out.overlaps, read))
 
 
 matmul = Matmul()

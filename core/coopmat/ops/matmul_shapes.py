@@ -43,7 +43,6 @@ class Views(NamedTuple):
     swapped: bool  # the transpose is computed, so `a` is a view of b and `b` of a
 
 
-@functools.lru_cache(maxsize=1024)
 def kernel_views(a: Strided, b: Strided, out: Strided, c: Strided | None, rearrange: bool) -> Views:
     """With `rearrange`, axes may be merged and swapped: no epilogue will see the indices."""
     results = [out] if c is None else [out, _broadcast(c, out[0])]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
+from coopmat.language.signature import ALIGNMENT
 from coopmat.plugin.manager import Plugins, plugins
 from coopmat.runtime import dlpack
 
@@ -28,6 +29,16 @@ _NUMPY_TYPES: dict[Any, DType] = {}
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else sum((n - 1) * abs(stride) for n, stride in zip(shape, strides)) + 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride // itemsize for stride in strides)
 
 
 def extents(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -116,7 +127,7 @@ class Array:
         if not (flags.aligned and array.dtype.isnative):
             copy = Array.of_numpy(np.array(array, dtype.numpy))
             return replace(copy, original=array, writable=flags.writeable)
-        strides = tuple([stride // size for stride in array.strides])
+        strides = _in_elements(array.strides, size)
         # A broadcast array warns if it is asked whether it is writable, but not by this route.
         address, read_only = array.__array_interface__["data"]
         return Array(address, array.shape, strides, dtype, array, device, True, not read_only)
@@ -136,6 +147,15 @@ class Array:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def kind(self) -> tuple[Any, ...]:
+        """All that a launch depends on, apart from where exactly the array is and what it holds."""
+        # fmt: off
+        return (
+            self.shape, self.strides, self.dtype, self.address % ALIGNMENT, self.device, self.on_host,
+            self.writable, self.foreign, self.packed, self.original is None, self.owner.__class__,
+        )
+        # fmt: on
+
     @property
     def bits(self) -> int:
         """That one value takes in memory."""
@@ -151,13 +171,13 @@ class Array:
     @property
     def base(self) -> int:
         """The lowest address."""
-        return self.address - self.offset * self.bits // 8
+        offset = self.offset
+        return self.address - offset * self.bits // 8 if offset else self.address
 
     @property
     def span_bytes(self) -> int:
         """From the lowest address to the end of the highest element."""
-        reach = sum((n - 1) * abs(stride) for n, stride in zip(self.shape, self.strides))
-        return 0 if 0 in self.shape else ((reach + 1) * self.bits + 7) // 8
+        return (_span(self.shape, self.strides) * self.bits + 7) // 8
 
     @property
     def T(self) -> Array:

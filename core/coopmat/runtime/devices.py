@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterable
 
+from coopmat.capability import Target
 from coopmat.errors import ArgumentError, DeviceError, UnsupportedError
 from coopmat.plugin import plugins
 from coopmat.runtime.array import Array
@@ -81,9 +82,15 @@ def holder(device_type: int, index: int) -> Device:
     return device(name)
 
 
-def choose(asked: str | Device | None, arrays: Iterable[Array]) -> Device:
+def choose(asked: str | Device | None, arguments: Iterable[object]) -> Device:
     """The device for a call: the one asked for, else the one that holds the arrays."""
     if asked is None:
-        held = [array for array in arrays if array.device]
-        asked = min(held, key=lambda array: array.on_host).device if held else None
+        for item in arguments:
+            if type(item) is Array and item.device and not (asked and item.on_host):
+                asked = item.device
     return device(asked)
+
+
+def workers(target: Target) -> int | None:
+    """`Device.workers` of an open device with that target, so that `compile` plans as a call would."""
+    return next((d.workers for d in _opened.values() if d.target is target and d.workers), None)

@@ -11,90 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from coopmat import ir, plugin
+from coopmat import plugin
 from coopmat.capability import Target
 from coopmat.errors import ArgumentError, KernelError
 from coopmat.language import source, tracing
 from coopmat.language.captures import token
 from coopmat.language.signature import ScalarType, TensorType
-from coopmat.runtime import arguments, devices, staging
-from coopmat.runtime.array import Array, TensorSpec, is_array
+from coopmat.runtime import arguments, devices
+from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.compiled import Compiled
-from coopmat.runtime.device import Accelerator, Device, Program
-from coopmat.sim.engine import Grid
+from coopmat.runtime.device import Device
+from coopmat.runtime.variant import Variant
 
 _OPTIONS = frozenset({"grid", "warps", "stages", "device", "stream", "target"})
 
 # Bounds on the memory cache of one kernel, for programs that change a constant at every call.
 _MOST_SIGNATURES = 1024
 _MOST_VARIANTS = 32
-
-
-class Variant:
-    """One trace of a kernel, and the programs that devices have made of it."""
-
-    def __init__(self, traced: tracing.Traced, compiled: Compiled) -> None:
-        self.captures = traced.captures
-        self.compiled = compiled
-        self._bindings = traced.bindings
-        self._programs: dict[Device, Program] = {}
-        written = traced.kernel.written()
-        self._arrays = {
-            binding.argument: param
-            for param, binding in zip(traced.kernel.params, traced.bindings)
-            if isinstance(param, ir.Memory)
-        }
-        self._written = [i for i, memory in self._arrays.items() if memory.id in written]
-
-    def run(self, device: Device, given: list[Any], grid: Grid, stream: Any) -> None:
-        """Launches with the run-time arguments and then the captured arrays."""
-        self._check(device, given)
-        if 0 in grid:
-            return
-        if device not in self._programs:
-            self._programs[device] = device.load(self.compiled)
-        program = self._programs[device]
-        if isinstance(device, Accelerator):
-            with staging.on_device(device, given, self._written) as moved:
-                program(self._params(moved), grid, stream)
-            if stream is None and any(given[i].foreign for i in self._arrays):
-                device.synchronize()
-        else:
-            program(self._params(given), grid, stream)
-        for position in self._written:
-            if (array := given[position]).original is not None:
-                np.copyto(array.original, array.owner)
-
-    def _params(self, given: list[Any]) -> list[Any]:
-        return [
-            given[i] if part == "value"
-            else given[i].offset if part == "offset"
-            else getattr(given[i], part)[axis]
-            for i, part, axis in self._bindings
-        ]  # fmt: skip
-
-    def _check(self, device: Device, given: list[Any]) -> None:
-        for position, memory in self._arrays.items():
-            array = given[position]
-            if isinstance(array.owner, TensorSpec):
-                raise ArgumentError(f"{memory.name} is a TensorSpec, which only compile() takes")
-            if not array.on_host and array.device is not device:
-                raise ArgumentError(
-                    f"{memory.name} is on {array.device.name}, but the call runs on {device.name}",
-                    hint="Move it with .numpy() and device.array().",
-                )
-        for position in self._written:
-            require_writable(self._arrays[position].name, given[position])
-
-
-def require_writable(name: str, array: Array) -> None:
-    if not array.writable:
-        raise ArgumentError(f"{name} is read-only, but it would be written to")
-    if arguments.overlaps_itself(array.shape, array.strides):
-        raise ArgumentError(
-            f"{name} would be written to, but with strides {array.strides} its elements share memory",
-            hint="Pass a copy.",
-        )
 
 
 class Kernel:
@@ -145,7 +78,7 @@ class Kernel:
         `stages` is how many steps' tiles a pipeline holds; by default the target decides.
         """
         given, constants = self._split(args, kwargs)
-        chosen = devices.choose(device, (x for x in given.values() if isinstance(x, Array)))
+        chosen = devices.choose(device, given.values())
         blocks = arguments.grid_of(grid, chosen.target)
         variant, captured = self.specialise(given, constants, chosen.target, warps, stages)
         variant.run(chosen, [*given.values(), *captured], blocks, stream)

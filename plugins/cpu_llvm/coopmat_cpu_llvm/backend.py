@@ -23,6 +23,7 @@ from coopmat.sdk import (
 )
 from coopmat.sdk import fragments as in_registers
 from coopmat_cpu_llvm import emitter, fragments, machine, packing, processors, schedules
+from coopmat_cpu_llvm.few_rows import FewRows
 from coopmat_cpu_llvm.fragments import InMemory, once
 from coopmat_cpu_llvm.product import Product
 
@@ -126,9 +127,30 @@ class Backend:
     def coopmat_execute(
         self, lowering: Lowering, spec: cm.MmaSpec, a: InMemory, b: InMemory, acc: InMemory
     ) -> bool:
-        product = Product(lowering, spec, acc, a.fragment.cols, self.processor.registers)
-        product.add(a.view, b.view, (a.fragment.dtype, b.fragment.dtype))
+        types = a.fragment.dtype, b.fragment.dtype
+        self._multiply(lowering, spec, a.view, b.view, acc, a.fragment.cols, types)
         return True
+
+    def _multiply(
+        self,
+        lowering: Lowering,
+        spec: cm.MmaSpec,
+        a: ir.Window,
+        b: ir.Window,
+        acc: InMemory,
+        depth: int,
+        types: tuple[cm.DType, ...],
+    ) -> None:
+        rows = acc.fragment.rows
+        if (
+            FewRows.suits(rows, a, b)
+            and not acc.fragment.instruction
+            and acc.fragment.dtype.bits >= 32
+        ):
+            lowering.notes["few rows: by plain multiply-adds, without packing"] = None
+            FewRows(lowering, acc.view, rows, types, self.processor.has_fma).add(a, b)
+        else:
+            Product(lowering, spec, acc, depth, self.processor.registers).add(a, b, types)
 
     @hookimpl
     def coopmat_pipeline(self, lowering: Lowering, op: ops.Pipeline) -> bool | None:
@@ -149,12 +171,8 @@ class Backend:
     def coopmat_block_mma(self, lowering: Lowering, op: ops.BlockMma, spec: cm.MmaSpec) -> bool:
         acc = lowering.home(op.acc)
         assert isinstance(acc, InMemory)
-        product = Product(lowering, spec, acc, op.depth, self.processor.registers)
-        once(
-            lowering,
-            acc,
-            lambda: product.add(lowering.window(op.a), lowering.window(op.b), op.dtypes),
-        )
+        a, b = lowering.window(op.a), lowering.window(op.b)
+        once(lowering, acc, lambda: self._multiply(lowering, spec, a, b, acc, op.depth, op.dtypes))
         return True
 
     @hookimpl

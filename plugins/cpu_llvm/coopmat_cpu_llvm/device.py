@@ -58,7 +58,10 @@ class _Program:
         def work(waits: bool) -> None:
             self.run(job, workers.scratch.reserve(self.scratch_bytes), waits)
 
-        workers.scratch.reserve(self.scratch_bytes)  # if this fails, no helper must have begun
-        workers.pool.run(work, min(blocks, self.threads) - 1)
+        if blocks == 1 or self.threads == 1:
+            work(False)
+        else:
+            workers.scratch.reserve(self.scratch_bytes)  # if this fails, no helper must have begun
+            workers.pool.run(work, min(blocks, self.threads) - 1)
         if job[_ERROR]:
             raise cm.DeviceError(ctypes.string_at(job[_ERROR]).decode())

@@ -12,6 +12,9 @@ import coopmat as cm
 from coopmat import Layout, Role, Shape
 from coopmat.sdk import steps
 
+# x86 has no dot product of two signed bytes. A has 128 added, and 128 times B's sums taken away.
+BIASED = "vpdpbusd+bias"
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -113,6 +116,7 @@ def rows(processor: Processor) -> Iterator[cm.MmaSpec]:
     if ("avx512vnni" if processor.has_avx512 else "avxvnni") in features:
         yield row("vpdpwssd", cm.i16, cm.i16, cm.i32)
         yield row("vpdpbusd", cm.u8, cm.i8, cm.i32)
+        yield row(BIASED, cm.i8, cm.i8, cm.i32).model_copy(update={"native": False})
     elif x86:
         yield row("pmaddwd+paddd", cm.i16, cm.i16, cm.i32)
     elif "dotprod" in features:

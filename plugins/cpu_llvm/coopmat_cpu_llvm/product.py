@@ -6,16 +6,20 @@ cache. Then a few rows of A at a time are packed, and stay in the first while th
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Callable
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering
 from coopmat_cpu_llvm.fragments import InMemory, padded, share
 from coopmat_cpu_llvm.packing import Operand, prefetch
+from coopmat_cpu_llvm.processors import BIASED
 
 MICRO_ROWS = 6
 _UNROLL = 4
+_BIAS = 0x80808080
 
 
 def micro_vectors(registers: int) -> int:
@@ -28,6 +32,8 @@ class Product:
         self, b: Lowering, spec: cm.MmaSpec, acc: InMemory, depth: int, registers: int
     ) -> None:
         self.b, self.spec, self.acc = b, spec, acc
+        self.biased = spec.instruction == BIASED
+        self.instruction = "vpdpbusd" if self.biased else spec.instruction
         self.group = 1 if spec.is_emulated else spec.k
         self.sum_type = spec.a if spec.is_emulated else spec.acc
         self.width = b.target.vector_bytes // self.sum_type.itemsize
@@ -51,47 +57,40 @@ class Product:
         # A that has to be turned is packed in squares, so more rows at a time.
         strip = self.rows if lhs.runs_along_k is not False else math.lcm(self.rows, self.width)
         a_pitch = padded(self.most_words, lhs.word)
-        panel = self.cols * self.most_words + self.width  # one more vector, to spread cache sets
+        # One more row in a panel spreads them over the cache, and holds the bias if there is one.
+        panel = self.cols * (self.most_words + 1)
         a_size, b_size = strip * a_pitch, cm.cdiv(self.acc.fragment.cols, self.cols) * panel
         copies, mine = share(b, self.acc.block_wide)
         with (
-            b.scratch("packed_a", lhs.word, a_size * copies) as packed_a,
-            b.scratch("packed_b", rhs.word, b_size * copies) as packed_b,
+            b.scratch("packed_a", lhs.word, a_size * copies) as a_memory,
+            b.scratch("packed_b", rhs.word, b_size * copies) as b_memory,
         ):
+            packed_a = ir.Window.of(b, a_memory, (strip, words), (a_pitch, 1), mine * a_size)
 
-            def b_at(col: ir.Expr, word: ir.Scalar) -> ir.Expr:
-                return mine * b_size + col // self.cols * panel + word * self.cols + col % self.cols
+            def panel_at(col: ir.Expr) -> ir.Window:
+                start = mine * b_size + col // self.cols * panel + col % self.cols
+                return ir.Window.of(b, b_memory, (words, self.cols), (self.cols, 1), start)
 
-            def a_at(row: ir.Scalar, word: ir.Scalar) -> ir.Expr:
-                return b.expr(mine * a_size + row * a_pitch + word)
+            def put_b(col: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
+                b.store(b_memory, panel_at(col).at(word, 0), vector)
 
-            rhs.pack(
-                b,
-                _round_up(cols, self.cols),
-                words,
-                False,
-                lambda *x: b.store(packed_b, b_at(*x[:2]), x[2]),
-            )
+            def put_a(row: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
+                b.store(a_memory, packed_a.at(row, word), vector ^ _BIAS if self.biased else vector)
+
+            rhs.pack(b, _round_up(cols, self.cols), words, False, put_b)
+            if self.biased:
+                with b.loop(0, cols, self.cols) as col:
+                    self._note_bias(panel_at(col))
             with b.loop(0, rows, strip) as top:
                 b.stop_hoisting()
-                part = Operand(a.shifted(top, 0), lhs.asked, lhs.dtype, self.group, self.width)
-                part.pack(b, strip, words, True, lambda *x: b.store(packed_a, a_at(*x[:2]), x[2]))
+                dataclasses.replace(lhs, view=a.shifted(top, 0)).pack(b, strip, words, True, put_a)
                 with (
                     b.loop(0, b.min(strip, rows - top), self.rows) as row,
                     b.loop(0, cols, self.cols) as col,
                 ):
                     b.stop_hoisting()
                     self._fetch_ahead(lhs, top + row, col, strip)
-                    self._micro_kernel(
-                        packed_a,
-                        a_at(row, 0),
-                        a_pitch,
-                        packed_b,
-                        b_at(col, 0),
-                        words,
-                        top + row,
-                        col,
-                    )
+                    self._micro_kernel(packed_a.shifted(row, 0), panel_at(col), top + row, col)
 
     def _fetch_ahead(self, lhs: Operand, row: ir.Expr, col: ir.Expr, strip: int) -> None:
         """Asks for this tile of sums, and for a share of the rows of A that come next."""
@@ -114,44 +113,36 @@ class Product:
                         view.at(row + strip + r, col // self.cols * share_of_row + k),
                     )
 
-    def _micro_kernel(
-        self,
-        packed_a: ir.Memory,
-        a_start: ir.Expr,
-        a_pitch: int,
-        packed_b: ir.Memory,
-        b_start: ir.Expr,
-        words: ir.Expr,
-        top: ir.Expr,
-        left: ir.Expr,
-    ) -> None:
-        b, spec, width, acc = self.b, self.spec, self.width, self.acc.view
-        # Sums start from zero and join the accumulator at the end, which also rounds less.
+    def _sums(
+        self, rows: int, panel: ir.Window, a_word: Callable[[int, ir.Expr], ir.Expr]
+    ) -> dict[tuple[int, int], ir.Variable]:
+        """Products of some rows with a panel. They start from zero, which also rounds less."""
+        b, spec, width, starts = self.b, self.spec, self.width, range(0, self.cols, self.width)
         sums = {
-            (r, c): b.variable("sum", self.sum_type, width)
-            for r in range(self.rows)
-            for c in range(0, self.cols, width)
+            (r, c): b.variable("sum", self.sum_type, width) for r in range(rows) for c in starts
         }
         for total in sums.values():
             b.write(total, 0)
-        with b.loop(0, words, _UNROLL) as first:
+        with b.loop(0, panel.shape[0], _UNROLL) as first:
             for word in (first + i for i in range(_UNROLL)):
-                right = {
-                    c: b.load(packed_b, b_start + word * self.cols + c, width)
-                    for c in range(0, self.cols, width)
-                }
+                right = {c: b.load(panel.memory, panel.at(word, c), width) for c in starts}
                 for (r, c), total in sums.items():
-                    x, y = b.load(packed_a, a_start + r * a_pitch + word), right[c]
+                    x, y = a_word(r, word), right[c]
                     if spec.is_emulated:
                         b.write(total, b.read(total) + x * y)
                     else:
-                        b.emit(
-                            ir.ops.Mma,
-                            spec.instruction,
-                            x.bitcast(spec.a),
-                            y.bitcast(spec.b),
-                            total,
-                        )
+                        x = x.bitcast(cm.u8 if self.biased else spec.a)
+                        b.emit(ir.ops.Mma, self.instruction, x, y.bitcast(spec.b), total)
+        return sums
+
+    def _note_bias(self, panel: ir.Window) -> None:
+        b = self.b
+        for (_, c), total in self._sums(1, panel, lambda *_: b.expr(_BIAS, cm.u32)).items():
+            b.store(panel.memory, panel.at(self.most_words, c), b.read(total))
+
+    def _micro_kernel(self, a: ir.Window, panel: ir.Window, top: ir.Expr, left: ir.Expr) -> None:
+        b, width, acc = self.b, self.width, self.acc.view
+        sums = self._sums(self.rows, panel, lambda row, word: b.load(a.memory, a.at(row, word)))
         for (r, c), total in sums.items():
             at, inside, count = (
                 acc.at(top + r, left + c),
@@ -159,6 +150,8 @@ class Product:
                 acc.shape[1] - (left + c),
             )
             before = b.load(acc.memory, at, width, inside, 0, count)
+            if self.biased:
+                before -= b.load(panel.memory, panel.at(self.most_words, c), width).to(cm.i32)
             b.store(acc.memory, at, before + b.read(total), inside, count)
 
 

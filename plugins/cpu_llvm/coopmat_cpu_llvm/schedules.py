@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import coopmat as cm
 from coopmat.sdk import MatmulProblem, Schedule
+from coopmat_cpu_llvm.few_rows import MOST_ROWS
 
-_TILES = [(1, 256), (6, 256), (24, 32), (48, 128), (96, 256), (258, 256), (258, 512), (516, 512)]
+_FEW_ROWS_TILES = [(1, 1024), (1, 64), (MOST_ROWS, 1024), (MOST_ROWS, 64)]
+_TILES = [(24, 32), (24, 256), (66, 64), (132, 128), (132, 256), (258, 256), (258, 512), (516, 512)]
 
 # In the time of one multiply-add: packing a cell of an operand; clearing and storing a cell of the
 # result; and waking another thread.
@@ -37,5 +39,8 @@ def matmul_schedule(problem: MatmulProblem, word_cells: int) -> Schedule:
         one = work(rows, cols, rows + cols, 1)
         return min(total, min(cm.cdiv(tiles, workers) * one, total / workers + one / 2) + _WAKE)
 
+    if m <= MOST_ROWS:  # nothing is packed as a rule, so one step can go a long way
+        rows, cols = min((tile for tile in _FEW_ROWS_TILES if tile[0] >= m), key=cost)
+        return Schedule(cm.Shape(rows, cols, 4096), warps=1)
     rows, cols = min(_TILES, key=cost)
     return Schedule(cm.Shape(rows, cols, 1024 // problem.acc.itemsize * word_cells), warps=1)
