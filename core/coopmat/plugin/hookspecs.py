@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from coopmat.dtypes import DType
     from coopmat.layout import Tiling
     from coopmat.runtime.array import Array
-    from coopmat.runtime.compiled import Binary
+    from coopmat.runtime.compiled import Binary, Compiled
     from coopmat.runtime.device import Device
 
 hookspec = pluggy.HookspecMarker("coopmat")
@@ -187,3 +187,10 @@ class BackendHooks:
     @hookspec(firstresult=True)
     def coopmat_assemble(self, source: str) -> Binary | None:
         """Machine code for what `coopmat_emit` wrote, and the tool's figures for it."""
+
+    @hookspec(firstresult=True)
+    def coopmat_describe(self, compiled: Compiled) -> dict[str, Any] | None:
+        """What another program must know to launch the kernel, such as its bindings.
+
+        `coopmat emit --output FILE` writes it as JSON to `FILE.json`, beside the source or binary.
+        """
