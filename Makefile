@@ -1,0 +1,86 @@
+# docs/contributing.md describes these targets.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip
+PYTEST := $(BIN)/python -m pytest -n 2
+
+DISTRIBUTIONS ?= . $(patsubst %/pyproject.toml,%,$(wildcard \
+	plugins/*/pyproject.toml conformance/pyproject.toml examples/*/pyproject.toml))
+FOLDERS := $(addprefix ./,$(DISTRIBUTIONS))
+EDITABLE := $(addprefix --editable ,$(FOLDERS))
+
+# Versions are in constraints.txt.
+RUNNER_PACKAGES := hypothesis pytest threadpoolctl
+TEST_PACKAGES := $(RUNNER_PACKAGES) hatchling import-linter mypy pytest-xdist ruff
+TOOL_PACKAGES := huggingface_hub safetensors torch
+CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
+ifeq ($(shell uname -s),Linux)
+TEST_PACKAGES += nvidia-cuda-nvcc nvidia-cuda-nvdisasm
+TOOL_PACKAGES += nvidia-cuda-nvcc-cu12 triton
+endif
+
+.PHONY: demo test lint tools test-slow test-all wheels gpu-check
+.DELETE_ON_ERROR:
+
+demo: .venv/.installed
+	@$(BIN)/coopmat demo
+
+test: .venv/.testing
+	$(PYTEST)
+
+lint: .venv/.testing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_packaging.py
+
+tools: .venv/.tools .tools/env.sh
+
+test-slow: tools
+	. .tools/env.sh && COOPMAT_REQUIRE_TOOLS=1 $(PYTEST) -m "slow and not gpu"
+
+test-all: tools
+	. .tools/env.sh && COOPMAT_REQUIRE_TOOLS=1 $(PYTEST) -m "not gpu"
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("coopmat needs Python 3.11 or later: name one with make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(addsuffix /pyproject.toml,$(DISTRIBUTIONS)) constraints.txt | $(BIN)/pip
+	$(PIP) install --quiet --constraint constraints.txt $(EDITABLE)
+	@touch $@
+
+.venv/.testing: .venv/.installed Makefile
+	$(PIP) install --quiet --constraint constraints.txt $(TEST_PACKAGES)
+	@touch $@
+
+.venv/.tools: .venv/.testing scripts/build_pycuda.py
+	$(PIP) install --quiet --constraint constraints.txt $(TOOL_PACKAGES)
+	$(BIN)/python scripts/build_pycuda.py
+	@touch $@
+
+.tools/env.sh: Makefile scripts/conda_tools.sh
+	sh scripts/conda_tools.sh $(CONDA_PACKAGES)
+
+# For a GPU machine without a network. WHEELS_PYTHON=3.12 names its Python, if that is not ours.
+wheels: | $(BIN)/pip
+	$(PIP) download --quiet --constraint constraints.txt --dest wheels \
+		$(if $(WHEELS_PYTHON),--python-version $(WHEELS_PYTHON) --only-binary :all:) \
+		pip hatchling editables $(RUNNER_PACKAGES) $(FOLDERS)
+
+ifeq ($(wildcard wheels/*.whl),)
+gpu-check: .venv/.testing
+	$(BIN)/python scripts/gpu_check.py $(DISTRIBUTIONS)
+else
+# The new environment sees the packages of $(PYTHON), such as its torch, and changes none of them.
+OFFLINE := .tools/offline
+gpu-check:
+	$(PYTHON) -m venv --clear --without-pip $(OFFLINE)
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+		> "$$(echo $(OFFLINE)/lib/python*/site-packages)/zz_outer.pth"
+	$(OFFLINE)/bin/python $(lastword $(wildcard wheels/pip-*.whl))/pip install --quiet \
+		--no-index --find-links wheels $(RUNNER_PACKAGES) $(EDITABLE)
+	$(OFFLINE)/bin/python scripts/gpu_check.py $(DISTRIBUTIONS)
+endif
