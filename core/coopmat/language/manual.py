@@ -144,10 +144,12 @@ def _matrix_rows(row: Any, count: int, transposed: bool) -> tuple[Expr, Expr, in
         raise KernelError(
             f"matrices of {row.dtype} cannot be moved{' transposed' * bool(transposed)}"
         )
-    # Lanes past the last matrix give no row, so theirs need not exist.
-    length = b.select(threads.lane_id() < 8 * count, row.shape[0], 16 // size)
+    # Lanes past the last matrix give no row, so theirs need not exist. Some chips still
+    # want a valid address from them.
+    gives = threads.lane_id() < 8 * count
+    length = b.select(gives, row.shape[0], 16 // size)
     b.emit(ops.CheckIndex, b.expr(16 // size - 1), length, f"the row of {row.memory.name}")
-    return b.expr(row.offset, b.index), (length >= 16 // size) & row.guard, count * 4 // size
+    return b.select(gives, row.offset, 0), (length >= 16 // size) & row.guard, count * 4 // size
 
 
 def _require_usable(layout: Layout) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import coopmat as cm
 from coopmat import ir
@@ -10,16 +12,18 @@ from coopmat.sdk import (
     Binary,
     CellFunction,
     Feature,
-    Home,
     Lowering,
     MatmulProblem,
     Registers,
     Schedule,
+    Tiling,
     fragments,
     hookimpl,
 )
-from coopmat_cuda_ptx import emitter, pipeline, ptxas, schedules, table, transport
+from coopmat_cuda_ptx import emitter, pipeline, ptxas, schedules, table, transport, widening
 from coopmat_cuda_ptx.architectures import Architecture
+
+_REGISTERS = 255  # of one thread
 
 
 class Backend:
@@ -52,17 +56,67 @@ class Backend:
         return schedules.matmul_schedule(target, problem, self.has_async_copy)
 
     @hookimpl
-    def coopmat_load(self, lowering: Lowering, fragment: Home, view: ir.Window) -> bool | None:
-        assert isinstance(fragment, Registers)
+    def coopmat_declare_fragment(
+        self, lowering: Lowering, fragment: ir.Fragment, tiling: Tiling
+    ) -> Registers:
+        cells = tiling.grid[0] * tiling.grid[1] * tiling.atom.elements_per_lane
+        needed = cells * fragment.dtype.itemsize // 4
+        cost = f"{fragment.name} takes {needed:,} registers in each thread, which has {_REGISTERS}"
+        if needed > 8 * _REGISTERS:  # ptxas would take minutes over it
+            raise cm.UnsupportedError(
+                cost, hint="Loop over smaller fragments, or use cm.block_mma with more warps."
+            )
+        if needed > _REGISTERS:
+            lowering.notes[cost] = None
+        return Registers.declare(lowering, fragment, tiling)
+
+    @hookimpl
+    def coopmat_fill(self, lowering: Lowering, fragment: Registers, value: ir.Expr) -> bool:
+        # wmma has no fill, but its fragments are registers too, and every element takes the value.
+        fragments.fill(lowering, fragment, value)
+        return True
+
+    @hookimpl
+    def coopmat_cast(
+        self, lowering: Lowering, fragment: Registers, source: Registers
+    ) -> bool | None:
+        if not widening.applies(source, fragment.fragment.dtype):
+            return None
+        fragments.cast(lowering, fragment, widening.widened(lowering, source))
+        return True
+
+    @hookimpl
+    def coopmat_execute(
+        self,
+        lowering: Lowering,
+        spec: cm.MmaSpec,
+        a: Registers,
+        b: Registers,
+        acc: Registers,
+        scales: Sequence[ir.Expr],
+    ) -> bool:
+        a, b = (widening.widened(lowering, x) if widening.applies(x, spec.a) else x for x in (a, b))
+        fragments.execute(lowering, spec, a, b, acc, scales)
+        return True
+
+    @hookimpl
+    def coopmat_simulate_intrinsic(self, name: str, args: Sequence[Any]) -> Sequence[Any] | None:
+        return widening.simulate(*args) if name == widening.TIMES_256 else None
+
+    @hookimpl
+    def coopmat_load(self, lowering: Lowering, fragment: Registers, view: ir.Window) -> bool | None:
         if "load_matrix" not in self.target.features:
             return None
         return transport.load_by_ldmatrix(lowering, fragment, view) or None
 
     @hookimpl
     def coopmat_store(
-        self, lowering: Lowering, fragment: Home, view: ir.Window, function: CellFunction | None
+        self,
+        lowering: Lowering,
+        fragment: Registers,
+        view: ir.Window,
+        function: CellFunction | None,
     ) -> bool | None:
-        assert isinstance(fragment, Registers)
         wide = transport.tiling_for_wide_stores(lowering, fragment, view)
         if wide is None:
             return None

@@ -65,6 +65,9 @@ _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 
 
 def _numeric(it: Instruction) -> Action:
+    if it.name == "mul" and it.take("f16x2"):
+        it.take("rn")
+        return it.compute(_multiply_halves, "f16x2", "f16x2", "f16x2")
     type_ = it.need(*INTEGERS, *FLOATS)
     if type_ in FLOATS:
         return _float(it, type_)
@@ -74,6 +77,11 @@ def _numeric(it: Instruction) -> Action:
         it.refuse()
     count, function = _INTEGER[it.name]
     return it.compute(function, type_, *[type_] * count)
+
+
+def _multiply_halves(a: Array, b: Array) -> Array:
+    x, y = (np.ascontiguousarray(pairs)[..., None].view(np.float16) for pairs in (a, b))
+    return np.asarray(x * y).view(np.uint32)[..., 0]
 
 
 def _float(it: Instruction, type_: str) -> Action:
