@@ -1,0 +1,1 @@
+"""`python -m benchmarks`: `cm.matmul` beside its peers. docs/contributing.md says how it times."""

@@ -1,0 +1,116 @@
+"""The command line, and what it prints."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import coopmat as cm
+from benchmarks import compiling, contenders, running
+from benchmarks.cases import Case, cases
+from benchmarks.contenders import OURS
+
+_SHRINK = {"hardware": 1, "software driver": 4}  # for anything else, 32
+_CASE_WIDTH = 30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description="Times cm.matmul beside its peers, or reports what it compiles to.",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--device", help="such as cpu or cuda:0; by default, the default device")
+    where.add_argument("--target", help="such as sm_80: compile figures, without a device")
+    parser.add_argument("--quick", action="store_true", help="smaller or fewer cases")
+    parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    parser.add_argument("--json", action="store_true", help="print JSON; the table goes to stderr")
+    options = parser.parse_args()
+    output = sys.stdout
+    if options.json:
+        sys.stdout = sys.stderr
+    try:
+        if options.target:
+            results = on_target(cm.target(options.target), options.quick, options.only)
+        else:
+            results = on_device(cm.device(options.device), options.quick, options.only)
+    except cm.CoopmatError as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    if options.json:
+        print(json.dumps(results, indent=2), file=output)
+    if failed := [row["case"] for row in results["cases"] if OURS in row.get("failures", ())]:
+        sys.exit(f"{OURS} failed on: {'; '.join(failed)}")
+
+
+def _select(known: Sequence[Case], only: str) -> list[Case]:
+    chosen = [case for case in dict.fromkeys(known) if only in str(case)]
+    if not chosen:
+        hint = f"The cases are: {'; '.join(map(str, known))}."
+        raise cm.ArgumentError(f"no case has {only!r} in its name", hint=hint)
+    return chosen
+
+
+def _print_row(name: str, cells: Sequence[object], width: int) -> None:
+    texts = ("-" if x is None else f"{x:.2f}" if isinstance(x, float) else str(x) for x in cells)
+    print(name.ljust(_CASE_WIDTH) + "".join(text.rjust(width) for text in texts), flush=True)
+
+
+def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
+    on_gpu = device.evidence == "hardware" and device.name.partition(":")[0] != "cpu"
+    shrink = _SHRINK.get(device.evidence, 32) * (4 if quick else 1)
+    chosen = _select([case.shrunk(shrink) for case in cases(on_gpu)], only)
+    lineup, facts = contenders.lineup(device)
+    about = {"device": device.name, "description": device.description, "evidence": device.evidence}
+    for name, fact in (about | facts).items():
+        print(f"{name}: {'; '.join(fact) if isinstance(fact, list) else fact}")
+    print("\nGFLOP/s and time of the best sample. The ratio is our speed over the best peer's.")
+    _print_row("case", [*lineup, "ratio"], 22)
+    rows = []
+    for case in chosen:
+        row = running.measure(case, lineup, device.target, 2 if quick else 6)
+        cells = [_speed(row["figures"].get(name)) for name in lineup]
+        _print_row(row["case"], [*cells, row["ratio"]], 22)
+        for name, failure in row["failures"].items():
+            print(f"  {name} is not timed: {failure}")
+        rows.append(row)
+    return {**about, **facts, "cases": rows}
+
+
+def _speed(figure: dict[str, float] | None) -> str | None:
+    if figure is None:
+        return None
+    micro = figure["seconds"] * 1e6
+    time = f"{micro:.1f} us" if micro < 1000 else f"{micro / 1000:.2f} ms"
+    return f"{figure['gflops']:.{1 if figure['gflops'] >= 1 else 4}f} {time:>11}"
+
+
+def on_target(target: cm.Target, quick: bool, only: str) -> dict[str, Any]:
+    columns = {
+        "registers": "registers",
+        "spills": "spills",
+        "shared": "shared_bytes",
+        "loop": "loop_instructions",
+        "matrix": "matrix_instructions",
+        "each": "per_matrix_instruction",
+        "source s": "source_seconds",
+        "binary s": "assembler_seconds",
+    }
+    chosen = _select(compiling.CASES, only)[: 1 if quick else None]
+    print(f"target: {target.name}\nevidence: compiled")
+    print("\nThe main loop's instructions: all, the matrix ones, and all for each matrix one.")
+    _print_row("case", list(columns), 10)
+    rows = []
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["COOPMAT_CACHE_DIR"] = empty
+        for case in chosen:
+            row = compiling.measure(case, target)
+            _print_row(row["case"], [row[key] for key in columns.values()], 10)
+            for warning in row["warnings"]:
+                print(f"  {warning}")
+            rows.append(row)
+    return {"target": target.name, "evidence": "compiled", "cases": rows}

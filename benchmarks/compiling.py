@@ -1,0 +1,45 @@
+"""What a target's compiler and assembler make of a case. It needs no device."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Any
+
+import coopmat as cm
+from benchmarks.cases import TYPES, Case
+
+CASES = [
+    *(Case("square", dtype, 4096, 4096, 4096) for dtype in TYPES),
+    Case("square", cm.f16, 1024, 1024, 1024),
+    Case("a.T", cm.f16, 4096, 4096, 4096, transposed="a"),
+    Case("b.T", cm.f16, 4096, 4096, 4096, transposed="b"),
+    Case("b.T", cm.i8, 4096, 4096, 4096, transposed="b"),
+    Case("odd", cm.f16, 4095, 4097, 4099),
+    Case("thin", cm.f16, 16, 4096, 4096),
+]
+
+
+def measure(case: Case, target: cm.Target) -> dict[str, Any]:
+    a, b = (
+        cm.TensorSpec((rows, cols), case.dtype, (1, rows) if name in case.transposed else None)
+        for name, rows, cols in (("a", case.m, case.k), ("b", case.k, case.n))
+    )
+    start = time.perf_counter()
+    compiled = cm.matmul.compile(a, b, target=target)
+    emitted = time.perf_counter()
+    report = compiled.report
+    loop = sum(report.main_loop.values())
+    matrix = sum(n for name, n in report.main_loop.items() if re.search("mf?ma", name.lower()))
+    return {
+        "case": str(case),
+        "registers": report.registers,
+        "spills": report.spills,
+        "shared_bytes": report.shared_bytes,
+        "loop_instructions": loop,
+        "matrix_instructions": matrix,
+        "per_matrix_instruction": loop / matrix if matrix else None,
+        "source_seconds": emitted - start,
+        "assembler_seconds": time.perf_counter() - emitted,
+        "warnings": report.warnings,
+    }
