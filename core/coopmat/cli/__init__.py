@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from coopmat.cli.demo import demo
-from coopmat.cli.emit import emit
-from coopmat.cli.targets import targets
+from coopmat.cli import demo, emit, targets
 from coopmat.errors import CoopmatError, UnsupportedError
 
-Command = Callable[..., None]
-
-_BUILT_IN: dict[str, Command] = {"demo": demo, "targets": targets, "emit": emit}
+_BUILT_IN: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "targets": targets.targets,
+    "emit": emit.emit,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
