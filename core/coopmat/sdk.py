@@ -5,15 +5,18 @@ The hooks are described in `coopmat.plugin.hookspecs`.
 
 from coopmat.capability import MatmulProblem, Schedule
 from coopmat.capability.target import Feature
-from coopmat.compiler import blocks, fragments, matrix_moves
+from coopmat.compiler import blocks, conversions, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
+from coopmat.compiler.dead_code import remove_dead_code
 from coopmat.compiler.homes import Home, Positions, Registers, lane_step, warp_corner
 from coopmat.compiler.llvm import text as llvm_text
 from coopmat.compiler.llvm.emitter import LlvmEmitter
 from coopmat.compiler.llvm.text import Typed
 from coopmat.compiler.lowering import Lowering
+from coopmat.compiler.optimizer import Optimizer
 from coopmat.dtypes import UNSIGNED
 from coopmat.errors import Location
+from coopmat.language.signature import NARROW_LIMIT
 from coopmat.layout import Cell, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
 from coopmat.plugin import hookimpl
@@ -24,6 +27,7 @@ from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
 
 __all__ = [
+    "NARROW_LIMIT",
     "UNSIGNED",
     "Accelerator",
     "Binary",
@@ -38,6 +42,7 @@ __all__ = [
     "Lowering",
     "MatmulProblem",
     "Opaque",
+    "Optimizer",
     "Positions",
     "Program",
     "Region",
@@ -50,12 +55,14 @@ __all__ = [
     "along",
     "batches",
     "blocks",
+    "conversions",
     "fragments",
     "hookimpl",
     "lane_step",
     "llvm_text",
     "load_matrices",
     "matrix_moves",
+    "remove_dead_code",
     "steps",
     "store_matrices",
     "warp_corner",

@@ -68,6 +68,10 @@ class Piece(NamedTuple):
     count: Expr
 
 
+# A piece that has been loaded: its `to`, its value and its `mine`.
+Fetched = tuple[Expr, Expr, Expr]
+
+
 @dataclass(frozen=True, eq=False)
 class Staging:
     """Swizzled shared memory for some tiles of one pipeline operand.
@@ -133,13 +137,16 @@ class Staging:
             mine, inside, count = row < rows, source.holds(row, None), source.shape[1] - col
             yield Piece(source.at(row, col), tile.at(row, col), width, mine, inside & mine, count)
 
-    def copy(self, b: Lowering, k: Scalar, slot: Scalar) -> None:
-        """Copies a tile by plain loads and stores, with all the loads in flight together."""
-        loaded = [
+    def fetch(self, b: Lowering, k: Scalar, slot: Scalar) -> list[Fetched]:
+        """Loads this thread's share of a tile into registers."""
+        return [
             (to, b.load(self.source.memory, at, width, inside, 0, count), mine)
             for at, to, width, mine, inside, count in self.pieces(b, k, slot)
         ]
-        for to, value, mine in loaded:
+
+    def copy(self, b: Lowering, k: Scalar, slot: Scalar) -> None:
+        """Copies a tile by plain loads and stores, with all the loads in flight together."""
+        for to, value, mine in self.fetch(b, k, slot):
             b.store(self.memory, to, value, mine)
 
 

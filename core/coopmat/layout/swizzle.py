@@ -24,6 +24,7 @@ class Swizzle:
 
     shift: int
     mask: int
+    more: tuple[Swizzle, ...] = ()  # further terms to XOR in, each from the offset as it was
 
     @staticmethod
     def for_rows(length: int, itemsize: int) -> Swizzle | None:
@@ -38,12 +39,15 @@ class Swizzle:
     @property
     def chunk(self) -> int:
         """How many neighbouring elements stay together."""
-        return self.mask & -self.mask
+        return min(term.mask & -term.mask for term in (self, *self.more))
 
     @property
     def period(self) -> int:
         """The pattern repeats after this many elements."""
-        return 1 << self.mask.bit_length() + self.shift
+        return max(1 << term.mask.bit_length() + term.shift for term in (self, *self.more))
 
     def __call__(self, offset: Any) -> Any:
-        return offset ^ ((offset >> self.shift) & self.mask)
+        moved = offset
+        for term in (self, *self.more):
+            moved = moved ^ ((offset >> term.shift) & term.mask)
+        return moved

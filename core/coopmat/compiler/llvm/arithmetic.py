@@ -101,11 +101,9 @@ def _pick(f: Function, op: ops.Compute, args: Sequence[Typed]) -> Typed:
     places = [
         (arg, i if count > 1 else None) for arg, count in zip(args, widths) for i in range(count)
     ]
-    vector = Typed(result, "poison")
-    for position, pick in enumerate(op.picks):
-        source, index = places[pick]
-        cell = source if index is None else f.let(element, f"extractelement {source}, i32 {index}")
-        vector = (
-            cell if width == 1 else f.let(result, f"insertelement {vector}, {cell}, i32 {position}")
-        )
-    return vector
+    return f.vector(
+        [
+            source if index is None else f.let(element, f"extractelement {source}, i32 {index}")
+            for source, index in map(places.__getitem__, op.picks)
+        ]
+    )

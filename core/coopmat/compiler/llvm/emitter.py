@@ -27,6 +27,7 @@ class LlvmEmitter:
     """
 
     private_space = ""  # such as ", addrspace(5)"
+    atomic_scope = ""  # such as ' syncscope("agent")'
     exit_instruction = "ret void"
 
     def __init__(self, kernel: ir.Kernel, any_alignment: bool) -> None:
@@ -158,9 +159,11 @@ class LlvmEmitter:
             op.out.dtype,
         )
 
+        order = f"{self.atomic_scope} monotonic"
+
         def update() -> Typed:
             if op.expected:
-                exchange = f"cmpxchg {at}, {self.get(op.expected)}, {value} monotonic monotonic"
+                exchange = f"cmpxchg {at}, {self.get(op.expected)}, {value}{order} monotonic"
                 return f.let(
                     value.type, f"extractvalue {f.let(f'{{{value.type}, i1}}', exchange)}, 0"
                 )
@@ -168,7 +171,7 @@ class LlvmEmitter:
                 "u" * (dtype.kind == "uint" and op.kind in ("min", "max")) + "f" * dtype.is_float
             )
             name = "xchg" if op.kind == "exchange" else prefix + op.kind
-            return f.let(value.type, f"atomicrmw {name} {at}, {value} monotonic")
+            return f.let(value.type, f"atomicrmw {name} {at}, {value}{order}")
 
         zero = constant(ir.const(0, dtype))
         self.set(op.out, self.guarded(op.guard, update, zero) or zero)

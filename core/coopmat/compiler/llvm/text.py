@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from coopmat import dtypes
@@ -33,7 +34,8 @@ def type_of(dtype: DType, width: int = 1) -> str:
 
 def mangled(llvm_type: str) -> str:
     """How a type appears in the name of an intrinsic."""
-    short = llvm_type.replace("float", "f32").replace("double", "f64")
+    names = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
+    short = re.sub("|".join(names), lambda found: names[found[0]], llvm_type)
     return re.sub(r"<(\d+) x (\w+)>", r"v\1\2", short)
 
 
@@ -94,6 +96,20 @@ class Function:
         return self.let(
             vector, f"shufflevector {first}, {vector} poison, <{width} x i32> zeroinitializer"
         )
+
+    def vector(self, elements: Sequence[Typed]) -> Typed:
+        if len(elements) == 1:
+            return elements[0]
+        vector = Typed(vector_of(elements[0].type, len(elements)), "poison")
+        for position, element in enumerate(elements):
+            vector = self.let(vector.type, f"insertelement {vector}, {element}, i32 {position}")
+        return vector
+
+    def elements(self, vector: Typed, width: int) -> list[Typed]:
+        if width == 1:
+            return [vector]
+        element = vector.type.partition(" x ")[2][:-1]
+        return [self.let(element, f"extractelement {vector}, i32 {i}") for i in range(width)]
 
     def string(self, text: str) -> Typed:
         name, data = "@" + self.fresh("text"), text.encode(errors="replace") + b"\0"
