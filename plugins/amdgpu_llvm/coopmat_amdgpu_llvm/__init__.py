@@ -1,0 +1,25 @@
+"""AMD GPUs for coopmat: the targets `gfxNNN`, and the devices `hip:N` and `emu:gfxNNN`."""
+
+from __future__ import annotations
+
+from coopmat import Device
+from coopmat.sdk import hookimpl
+
+
+@hookimpl
+def coopmat_targets() -> list[str]:
+    from coopmat_amdgpu_llvm.chips import LISTED
+
+    return list(LISTED)
+
+
+@hookimpl
+def coopmat_backend(name: str) -> object | None:
+    from coopmat_amdgpu_llvm.chips import Chip
+
+    chip = Chip.named(name)
+    if chip is None:
+        return None
+    from coopmat_amdgpu_llvm.backend import Backend
+
+    return Backend(chip)
