@@ -23,8 +23,10 @@ from coopmat.plugin import hookimpl
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
 from coopmat.sim.engine import Engine, Grid, batches
+from coopmat.sim.flow import Scheduler, meeting_points
 from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
+from coopmat.sim.spaces import Spaces, Span
 
 __all__ = [
     "NARROW_LIMIT",
@@ -48,7 +50,10 @@ __all__ = [
     "Region",
     "Registers",
     "Schedule",
+    "Scheduler",
     "SharedRegion",
+    "Spaces",
+    "Span",
     "Swizzle",
     "Tiling",
     "Typed",
@@ -62,6 +67,7 @@ __all__ = [
     "llvm_text",
     "load_matrices",
     "matrix_moves",
+    "meeting_points",
     "remove_dead_code",
     "steps",
     "store_matrices",

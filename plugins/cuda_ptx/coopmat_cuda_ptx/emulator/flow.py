@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from coopmat.sdk import Scheduler, meeting_points
 from coopmat_cuda_ptx.emulator import (
     arithmetic,
     calls,
@@ -18,7 +17,6 @@ from coopmat_cuda_ptx.emulator import (
 )
 from coopmat_cuda_ptx.emulator.decoder import Action, Frame, Instruction, Machine, Reader
 from coopmat_cuda_ptx.emulator.parser import Label, Line, Statement
-from coopmat_cuda_ptx.emulator.scalars import Array
 
 _DECODERS = {
     name: decoder
@@ -48,11 +46,10 @@ def decode(statements: Sequence[Statement], frame: Frame) -> list[Step]:
     for _, step in jumps:
         if step.target in ends:  # as good as `ret`, so no barrier waits for those who take it
             step.target = len(steps)
-    last_jump = {step.target: position for position, step in jumps}
-    for position, step in jumps:
-        # Threads that `continue` early wait for the rest at the loop's last jump back.
-        step.meets_at = step.target if step.target > position else last_jump[step.target] + 0.5
-    _find_temporaries(steps, {*last_jump, *(position + 1 for position, _ in jumps)})
+    edges = [(position, step.target) for position, step in jumps]
+    for (_, step), meets_at in zip(jumps, meeting_points(edges)):
+        step.meets_at = meets_at
+    _find_temporaries(steps, {at for position, target in edges for at in (position + 1, target)})
     return steps
 
 
@@ -94,20 +91,10 @@ def _find_temporaries(steps: list[Step], leaders: set[int]) -> None:
 
 
 def run(steps: list[Step], m: Machine) -> None:
-    """Always runs the threads that are furthest behind, so those that parted meet again."""
     engine, blank, end = m.engine, list(m.registers), len(steps)
-    waiting: dict[tuple[float, int], Array] = {(0, 0): m.mask}
-
-    def send(threads: Array, meets_at: float, position: int) -> None:
-        if position == end:
-            engine.exited |= threads
-        elif threads.any():
-            key = meets_at, position
-            waiting[key] = _compact(waiting[key] | threads if key in waiting else threads)
-
-    while waiting:
-        key = min(waiting)
-        mask, start = waiting.pop(key), key[1]
+    scheduler = Scheduler(engine, m.mask, end)
+    waiting, send = scheduler.waiting, scheduler.send
+    for mask, start in scheduler:
         stop = min((position for _, position in waiting if position > start), default=end)
         for position in range(start, stop):
             step = steps[position]
@@ -124,8 +111,3 @@ def run(steps: list[Step], m: Machine) -> None:
                 m.registers[slot] = blank[slot]
         else:
             send(mask, stop, stop)
-
-
-def _compact(mask: Array) -> Array:
-    """A mask of all threads as a single entry, which keeps uniform values uniform."""
-    return np.ones((1, 1), bool) if mask.all() else mask
