@@ -23,3 +23,14 @@ def coopmat_backend(name: str) -> object | None:
     from coopmat_amdgpu_llvm.backend import Backend
 
     return Backend(chip)
+
+
+@hookimpl
+def coopmat_device(name: str) -> Device | None:
+    from coopmat_amdgpu_llvm.chips import Chip
+
+    if name.startswith("emu:") and (chip := Chip.named(name.removeprefix("emu:"))):
+        from coopmat_amdgpu_llvm.emulator import Emulator
+
+        return Emulator(chip)
+    return None
