@@ -1,0 +1,140 @@
+"""Runs cases in other processes, so that a crash or a hang costs one case."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import os
+import queue
+import signal
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from coopmat_conformance.results import Result, Subject
+
+Listed = tuple[str, bool, str | None]  # a case's id, whether it is quick, and its row
+
+_TO_OPEN = 60  # seconds at least, since a driver may take longer to start than a case to run
+_GRACE = 2  # seconds in which a worker that hangs writes its own traceback
+_LOG_LINES = 12
+
+
+class WorkerError(Exception):
+    """A worker could not open the device, or has died."""
+
+
+def _serve(pipe: Connection, log: str, device: str | None, target: str | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    with Path(log).open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    faulthandler.enable(2, all_threads=False)
+    from coopmat import CoopmatError
+    from coopmat_conformance.runner import Runner
+
+    try:
+        runner = Runner(device, target)
+    except CoopmatError as error:
+        pipe.send(WorkerError(str(error)))
+        return
+    pipe.send((runner.subject(), [(c.id, c.quick, c.row) for c in runner.cases.values()]))
+    while request := pipe.recv():
+        name, seconds = request
+        faulthandler.dump_traceback_later(seconds, file=2, exit=True)  # also ends an orphan
+        result = runner.run(name)
+        faulthandler.cancel_dump_traceback_later()
+        pipe.send((result, runner.spoiled))
+
+
+class _Worker:
+    def __init__(self, log: Path, device: str | None, target: str | None) -> None:
+        context, self._log = multiprocessing.get_context("spawn"), log
+        log.write_bytes(b"")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, str(log), device, target))
+        self.process.start()
+        theirs.close()
+
+    def ask(self, request: Any, seconds: float) -> Any:
+        start, known = time.monotonic(), self._log.stat().st_size
+        try:
+            if request:
+                self._pipe.send(request)
+            answer = self._pipe.recv() if self._pipe.poll(seconds + _GRACE) else None
+        except (EOFError, OSError):
+            answer = None
+            self.process.join(_GRACE)
+        if isinstance(answer, tuple):
+            return answer
+        self.stop()
+        if answer:
+            raise answer
+        code = self.process.exitcode or 0
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        late = time.monotonic() - start >= seconds
+        cause = f"it hung: no answer in {seconds:g} s" if late else f"it crashed: {how}"
+        lines = self._log.read_bytes()[known:].decode(errors="replace").strip().splitlines()
+        raise WorkerError("\n".join([cause, *(lines[:_LOG_LINES] if request else lines)]))
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+class Pool:
+    """Any number of threads may call `run`. Each gets a worker to itself."""
+
+    def __init__(self, device: str | None, target: str | None, timeout: float) -> None:
+        self._names, self._timeout = (device, target), timeout
+        self._logs = tempfile.TemporaryDirectory(prefix="coopmat-conform-")
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._started: list[_Worker] = []
+        self._closed = False
+
+    def open(self) -> tuple[Subject, list[Listed]]:
+        worker, (subject, listed) = self._start()
+        self._idle.put(worker)
+        return subject, listed
+
+    def _start(self) -> tuple[_Worker, Any]:
+        handle, log = tempfile.mkstemp(dir=self._logs.name)
+        os.close(handle)
+        worker = _Worker(Path(log), *self._names)
+        self._started.append(worker)
+        if self._closed:
+            worker.stop()
+        return worker, worker.ask(None, max(self._timeout, _TO_OPEN))
+
+    def run(self, name: str) -> Result:
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            try:
+                worker = self._start()[0]
+            except WorkerError as error:
+                return Result(id=name, outcome="not_run", message=f"no worker starts: {error}")
+        result: Result
+        try:
+            result, spoiled = worker.ask((name, self._timeout), self._timeout)
+        except WorkerError as error:
+            return Result(id=name, outcome="failed", message=str(error))
+        if spoiled:
+            worker.stop()
+        else:
+            self._idle.put(worker)
+        return result
+
+    def halt(self) -> None:
+        """Ends every worker, and so every `run` that is waiting for one."""
+        self._closed = True
+        for worker in self._started:
+            worker.process.kill()
+
+    def close(self) -> None:
+        self.halt()
+        for worker in self._started:
+            worker.stop()
+        self._logs.cleanup()
