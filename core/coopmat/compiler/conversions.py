@@ -29,6 +29,8 @@ def expand(x: Expr, dtype: DType, native: Collection[DType]) -> Expr | None:
             return x.bitcast(f32)
         return None if source in native else _decode(x)
     if dtype.is_narrow_float:
+        if source.is_integer and source.bits == 32:
+            return _unfolded_f32(_to_odd_integer(x)).to(dtype)
         if source is not f32:
             return (_unfolded_f32(x) if f32.holds(source) else _to_odd_f32(x.to(f64))).to(dtype)
         return None if dtype in native else _encode(x, dtype)
@@ -53,6 +55,12 @@ def _to_odd_f32(x: Expr) -> Expr:
     back = nearest.to(f64)
     bits = nearest.bitcast(u32) - (abs(back) > abs(x)).to(u32)
     return (bits | (back != x).to(u32)).bitcast(f32)
+
+
+def _to_odd_integer(x: Expr) -> Expr:
+    """The same for 32 bits, without f64: bits that f32 would lose leave a mark in the next one."""
+    short = (x < 1 << 24) & (x >= max(x.dtype.min, -1 << 24))
+    return x.builder.select(short, x, (x | (x & 255) + 255) >> 8 << 8)
 
 
 def _decode(x: Expr) -> Expr:
@@ -83,16 +91,17 @@ def _encode(x: Expr, dtype: DType) -> Expr:
     if dtype is tf32:
         return b.select(x != x, _NAN, (bits + 0x1000) & 0xFFFF_E000).bitcast(tf32)
     if dtype is e8m0:
-        code = b.select(bits > 1 << 22, (bits + (1 << 22)) >> 23, 0)
+        code = b.select(bits >= 3 << 21, (bits + (1 << 22)) >> 23, 0)
         code = b.select((bits == 0) | (bits >= _INFINITY), 255, code)
     elif dtype.exponent_bits == 8:
         code = b.select(x != x, _NAN >> shift, _round_to_even(bits, shift))
     else:
-        code = _small_float_code(x, dtype)
+        code = code_of(x, dtype)
     return code.to(UNSIGNED[dtype.itemsize]).bitcast(dtype)
 
 
-def _small_float_code(x: Expr, dtype: DType) -> Expr:
+def code_of(x: Expr, dtype: DType) -> Expr:
+    """The bits, in a u32, of an f32 as a float with a shorter exponent."""
     b, sign = x.builder, 1 << dtype.bits - 1
     size = abs(x)
     normal = _round_to_even(size.bitcast(u32) - (127 - dtype.bias << 23), 23 - dtype.fraction_bits)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from coopmat import dtypes
 from coopmat.dtypes import DType
+from coopmat.ir.fused import fma
 from coopmat.ir.values import Const
 
 Array = NDArray[Any]
@@ -41,11 +42,6 @@ INTEGER_ONLY = frozenset({"floordiv", "mod", "quot", "rem", "shl", "shr"})
 BITWISE = frozenset({"and", "or", "xor", "not"})
 
 
-def _fma(a: Array, b: Array, c: Array) -> Array:
-    wide = np.float64 if a.dtype == np.float32 else np.longdouble
-    return np.asarray(a.astype(wide) * b + c, a.dtype)
-
-
 # The number of operands and the function, for those that work element by element.
 ELEMENTWISE: dict[str, tuple[int, Callable[..., Array]]] = {
     "add": (2, np.add),
@@ -56,7 +52,7 @@ ELEMENTWISE: dict[str, tuple[int, Callable[..., Array]]] = {
     "min": (2, np.minimum),
     "max": (2, np.maximum),
     "div": (2, np.divide),
-    "fma": (3, _fma),
+    "fma": (3, fma),
     "sqrt": (1, np.sqrt),
     "floor": (1, np.floor),
     "ceil": (1, np.ceil),
