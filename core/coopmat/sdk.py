@@ -22,6 +22,7 @@ from coopmat.layout.linear import along, steps
 from coopmat.plugin import hookimpl
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
+from coopmat.runtime.native import Owner, Parameters
 from coopmat.sim.engine import Engine, Grid, batches
 from coopmat.sim.flow import Scheduler, meeting_points
 from coopmat.sim.matrix import load_matrices, store_matrices
@@ -45,6 +46,8 @@ __all__ = [
     "MatmulProblem",
     "Opaque",
     "Optimizer",
+    "Owner",
+    "Parameters",
     "Positions",
     "Program",
     "Region",

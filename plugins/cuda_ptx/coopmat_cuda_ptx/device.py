@@ -9,10 +9,9 @@ import sys
 from typing import Any
 
 import coopmat as cm
-from coopmat.sdk import Accelerator, Program
+from coopmat.sdk import Accelerator, Parameters, Program
 from coopmat_cuda_ptx.architectures import LISTED
 from coopmat_cuda_ptx.drivers import Driver, Image, bindings
-from coopmat_cuda_ptx.drivers.parameters import Parameters
 from coopmat_cuda_ptx.names import entry_name
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from coopmat.sdk import Program
-from coopmat_cuda_ptx.drivers.parameters import Parameters
+from coopmat.sdk import Parameters, Program
 
 PLAIN_SHARED_LIMIT = 48 * 1024  # a kernel must opt in to more
 
@@ -43,11 +40,3 @@ class Driver(Protocol):
 
     def synchronize(self, stream: Any) -> None:
         """Waits for one stream, or for them all if it is None."""
-
-
-class Owner:
-    """Calls `release(*resource)` when it is collected."""
-
-    def __init__(self, release: Callable[..., None], *resource: Any) -> None:
-        # Not at exit: the user's exit handlers may still read it, and the driver frees it anyway.
-        weakref.finalize(self, release, *resource).atexit = False

@@ -11,8 +11,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 import coopmat as cm
-from coopmat.sdk import Grid, Program
-from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, Owner, errors
+from coopmat.sdk import Grid, Owner, Program
+from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, errors
 from coopmat_cuda_ptx.drivers.streams import handle_of
 
 _LOG_BYTES = 1 << 14

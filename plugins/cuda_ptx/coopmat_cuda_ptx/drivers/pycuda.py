@@ -17,8 +17,8 @@ from pycuda import driver as cuda
 from pycuda import gpuarray
 
 import coopmat as cm
-from coopmat.sdk import Grid, Program
-from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, Owner, bindings, errors
+from coopmat.sdk import Grid, Owner, Program
+from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, bindings, errors
 from coopmat_cuda_ptx.drivers.streams import handle_of
 
 

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from cuda.bindings import driver as cu
 
-from . import library
+from tests import callback_library
+
 from .api import Api, OutHandle
 from .machine import Refusal, require
 
@@ -89,6 +90,6 @@ def install():
         symbol: stand_in.addresses.get(re.sub(r"_v\d+$", "", symbol), stand_in.missing)
         for symbol in ("cuGetProcAddress_v2", *_pycuda_imports())
     }
-    library.load("libcuda.so.1", symbols)
+    callback_library.load("libcuda.so.1", symbols)
     atexit.register(setattr, stand_in, "exiting", True)
     return stand_in

@@ -1,25 +1,29 @@
-"""Lays out a launch's arguments as the kernel's `.param` list declares them."""
+"""What the bindings of all drivers need: packed arguments, and resources that free themselves."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-import coopmat as cm
 from coopmat import ir
+from coopmat.dtypes import DType, f32, f64, i32, i64, u32, u64
 
-_CODES = {cm.i32: "i", cm.u32: "I", cm.i64: "q", cm.u64: "Q", cm.f32: "f", cm.f64: "d"}
+_CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f", f64: "d"}
 
 
 class Parameters:
-    def __init__(self, kernel: ir.Kernel) -> None:
+    """Lays out a launch's arguments as a C struct: the kernel's params, then `extra` scalars."""
+
+    def __init__(self, kernel: ir.Kernel, extra: Sequence[DType] = ()) -> None:
         params = kernel.params
         self._arrays = [i for i, param in enumerate(params) if isinstance(param, ir.Memory)]
-        self._types = [cm.u64 if isinstance(p, ir.Memory) else p.value.dtype for p in params]
-        # PTX aligns each to its own size, as `struct` does. Neither pads after the last.
+        self._types = [u64 if isinstance(p, ir.Memory) else p.value.dtype for p in params]
+        self._types += extra
+        # Each is aligned to its own size, and nothing pads the last.
         codes = "".join(_CODES[dtype] for dtype in self._types)
         self._pack = struct.Struct(codes).pack
         self.size = struct.calcsize(codes)
@@ -38,3 +42,11 @@ class Parameters:
             with np.errstate(over="ignore"):
                 casts = [np.array(x).astype(t.numpy).item() for x, t in zip(values, self._types)]
             return self._pack(*casts)
+
+
+class Owner:
+    """Calls `release(*resource)` when it is collected."""
+
+    def __init__(self, release: Callable[..., None], *resource: Any) -> None:
+        # Not at exit: the user's exit handlers may still read it, and the driver frees it anyway.
+        weakref.finalize(self, release, *resource).atexit = False
