@@ -5,6 +5,10 @@ from __future__ import annotations
 from coopmat import Device
 from coopmat.sdk import hookimpl
 
+COOPMAT_API = 1
+
+_DLPACK_ROCM = 10
+
 
 @hookimpl
 def coopmat_targets() -> list[str]:
@@ -33,4 +37,20 @@ def coopmat_device(name: str) -> Device | None:
         from coopmat_amdgpu_llvm.emulator import Emulator
 
         return Emulator(chip)
+    if name.partition(":")[0] == "hip":
+        from coopmat_amdgpu_llvm.hip import open_device
+
+        return open_device(name)
     return None
+
+
+@hookimpl
+def coopmat_devices() -> list[str]:
+    from coopmat_amdgpu_llvm.hip import present
+
+    return present()
+
+
+@hookimpl
+def coopmat_dlpack_device(device_type: int, index: int) -> str | None:
+    return f"hip:{index}" if device_type == _DLPACK_ROCM else None

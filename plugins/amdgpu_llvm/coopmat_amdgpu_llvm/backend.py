@@ -11,17 +11,20 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import (
     Binary,
-    Home,
+    CellFunction,
     Lowering,
     MatmulProblem,
     Registers,
     Schedule,
     Tiling,
     blocks,
+    fragments,
     hookimpl,
 )
-from coopmat_amdgpu_llvm import emitter, pipeline, products, schedules, table, toolchain
+from coopmat_amdgpu_llvm import emitter, pipeline, products, schedules, table, toolchain, transport
 from coopmat_amdgpu_llvm.chips import Chip
+
+_MOST_REGISTERS = 2048  # for one fragment: LLVM would take minutes to spill more
 
 
 class Backend:
@@ -52,19 +55,58 @@ class Backend:
     @hookimpl
     def coopmat_declare_fragment(
         self, lowering: Lowering, fragment: ir.Fragment, tiling: Tiling, block_wide: bool
-    ) -> Home | None:
-        if not block_wide or all(tiling.atom != s.layout(cm.Role.ACC) for s in self.target.mma):
+    ) -> Registers:
+        cells = len(tiling.corners()) * tiling.atom.elements_per_lane
+        if (needed := cells * fragment.dtype.itemsize // 4) > _MOST_REGISTERS:
+            raise cm.UnsupportedError(
+                f"{fragment.name} takes {needed:,} registers in each thread, which has 256",
+                hint="Loop over smaller fragments, or use cm.block_mma with more warps.",
+            )
+        if block_wide and any(tiling.atom == s.layout(cm.Role.ACC) for s in self.target.mma):
+            tiling = dataclasses.replace(tiling, atom=products.block_accumulator(tiling.atom))
+        return Registers.declare(lowering, fragment, tiling)
+
+    @hookimpl
+    def coopmat_fill(self, lowering: Lowering, fragment: Registers, value: ir.Expr) -> bool:
+        fragments.fill(lowering, fragment, value)  # RDNA3's padding too: no instruction reads it
+        return True
+
+    @hookimpl
+    def coopmat_load(
+        self, lowering: Lowering, fragment: Registers, view: ir.Window, fill: ir.Expr
+    ) -> bool | None:
+        wide = transport.tiling_for_columns(fragment, view)
+        if wide is None:
             return None
-        turned = dataclasses.replace(tiling, atom=products.block_accumulator(tiling.atom))
-        return Registers.declare(lowering, fragment, turned)
+        loaded = Registers.declare(lowering, fragment.fragment, wide)
+        fragments.load(lowering, loaded, view, fill)
+        fragments.cast(lowering, fragment, loaded)
+        return True
+
+    @hookimpl
+    def coopmat_store(
+        self,
+        lowering: Lowering,
+        fragment: Registers,
+        view: ir.Window,
+        function: CellFunction | None,
+    ) -> bool:
+        wide = transport.tiling_for_columns(fragment, view)
+        fragments.store(lowering, fragment, view, function, wide)
+        return True
+
+    @hookimpl
+    def coopmat_cast(
+        self, lowering: Lowering, fragment: Registers, source: Registers
+    ) -> bool | None:
+        return transport.cast_by_gathering(lowering, fragment, source) or None
 
     @hookimpl
     def coopmat_execute(
-        self, lowering: Lowering, spec: cm.MmaSpec, a: Home, b: Home, acc: Home
+        self, lowering: Lowering, spec: cm.MmaSpec, a: Registers, b: Registers, acc: Registers
     ) -> bool | None:
         if spec.is_emulated or spec == self.target.by_instruction[spec.instruction]:
             return None
-        assert isinstance(a, Registers) and isinstance(b, Registers) and isinstance(acc, Registers)
         products.execute(lowering, spec, a, b, acc)
         return True
 

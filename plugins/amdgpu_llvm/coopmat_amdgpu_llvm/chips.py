@@ -11,12 +11,12 @@ _WAVE64 = "+wave64"
 
 # The chips of one family have the same instructions, but each needs a code object of its own.
 _FAMILIES: dict[Family, tuple[str, ...]] = {
-    "RDNA3": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
+    "RDNA3": tuple(f"gfx11{series}{number}" for series in "05" for number in "0123"),
     "RDNA4": ("gfx1200", "gfx1201"),
     "CDNA2": ("gfx90a",),
     "CDNA3": ("gfx942",),
     "CDNA4": ("gfx950",),
-}  # fmt: skip
+}
 
 _RDNA = ("gfx1100", "gfx1151", "gfx1201")
 LISTED = (*_RDNA, *(name + _WAVE64 for name in _RDNA), "gfx90a", "gfx942", "gfx950")

@@ -45,6 +45,7 @@ class Emitter(LlvmEmitter):
         self.chip = chip
         self.messages: list[log.Message] = []
         self._thread_ids: set[ir.Operand] = set()
+        self._sums: dict[ir.Operand, tuple[ir.Operand, ...]] = {}
 
     def module(self) -> str:
         f, kernel, chip = self.f, self.kernel, self.chip
@@ -77,7 +78,8 @@ class Emitter(LlvmEmitter):
                 log.comment(self.messages),
                 'target triple = "amdgcn-amd-amdhsa"',
                 *f.globals,
-                f"define amdgpu_kernel void @{entry_name(kernel)}({', '.join(params)}) #0 {f.body()}",
+                f"define amdgpu_kernel void @{entry_name(kernel)}({', '.join(params)}) #0 "
+                + f.body(),
                 f"attributes #0 = {{ nounwind {' '.join(attributes)} }}",
                 # ROCm before 6.3 cannot load LLVM's default, version 6.
                 "!llvm.module.flags = !{!0}",
@@ -100,10 +102,12 @@ class Emitter(LlvmEmitter):
 
     def emit_compute(self, op: ops.Compute) -> None:
         super().emit_compute(op)
+        if op.opcode == "add":
+            self._sums[op.out] = op.args
         # LLVM cannot see that the warp's number is the same in every lane. Told so, it branches on
         # it with a real jump, and not by masking lanes off, which MFMA would ignore.
-        shift = ir.const(self.chip.lanes.bit_length() - 1, self.kernel.index)
-        if op.opcode == "shr" and op.args[0] in self._thread_ids and op.args[1] == shift:
+        by_thread = op.opcode == "shr" and op.args[0] in self._thread_ids
+        if by_thread and getattr(op.args[1], "number", 0) >= self.chip.lanes.bit_length() - 1:
             warp = self.get(op.out)
             self.set(op.out, self.f.call(warp.type, f"llvm.amdgcn.readfirstlane.{warp.type}", warp))
 
@@ -119,7 +123,12 @@ class Emitter(LlvmEmitter):
         buffer = f.call(
             _BUFFER, "llvm.amdgcn.make.buffer.rsrc.p8.p1", self.values[memory.id], *fields
         )
-        offset = f.let("i32", f"shl {self.get(op.offset)}, {itemsize.bit_length() - 1}")
+        # Core keeps what a loop changes in one term of a sum. Scaled apart and frozen, the terms
+        # cost one addition, where LLVM would give each access a counter of its own as well.
+        offset = _ZERO
+        for term in self._sums.get(op.offset, [op.offset]):
+            scaled = f.let("i32", f"shl {self.get(term)}, {itemsize.bit_length() - 1}")
+            offset = f.let("i32", f"add {offset}, {f.let('i32', f'freeze {scaled}').name}")
         offset = f.let("i32", f"select {self.get(op.guard)}, {offset}, {_OUTSIDE}")
         return [buffer, offset, _ZERO, _ZERO]
 

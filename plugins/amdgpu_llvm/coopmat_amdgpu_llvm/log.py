@@ -10,7 +10,6 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 import coopmat as cm

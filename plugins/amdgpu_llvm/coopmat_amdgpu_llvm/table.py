@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import coopmat as cm
-from coopmat import Role, Shape, bf16, f16, f32, f64, i8, i32, tf32
+from coopmat import Role, Shape, bf16, f16, f32, f64, i8, tf32
 from coopmat_amdgpu_llvm import layouts
 from coopmat_amdgpu_llvm.chips import LISTED, Chip, Family
 

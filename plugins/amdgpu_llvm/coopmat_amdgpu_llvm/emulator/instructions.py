@@ -217,7 +217,11 @@ def _read_modify_write(it: Instruction) -> Action:
 
 def _compare_exchange(it: Instruction) -> Action:
     """Of its pair of results, only the old value is kept."""
-    return _atomic(it, lambda old, expected, new: np.where(old == expected, new, old), 2)
+
+    def update(old: Array, expected: Array, new: Array) -> Array:
+        return np.where(old == expected, new, old)
+
+    return _atomic(it, update, 2)
 
 
 def _old_value(it: Instruction) -> Action:

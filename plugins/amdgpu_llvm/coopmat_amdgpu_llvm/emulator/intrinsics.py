@@ -28,8 +28,8 @@ _PURE: dict[str, tuple[int, Callable[..., Array]]] = {
     "maximum": (2, functools.partial(_extreme, largest=True)),
     "umin": (2, np.minimum),
     "umax": (2, np.maximum),
-    "smin": (2, lambda a, b: np.where(signed(a) < signed(b), a, b)),
-    "smax": (2, lambda a, b: np.where(signed(a) > signed(b), a, b)),
+    "smin": (2, lambda a, b: np.minimum(signed(a), signed(b)).view(a.dtype)),
+    "smax": (2, lambda a, b: np.maximum(signed(a), signed(b)).view(a.dtype)),
     "abs": (2, lambda a, _: np.abs(signed(a)).view(a.dtype)),
 }
 

@@ -114,7 +114,8 @@ def decode(call: Call) -> Action:
     if high and (chip.family != "RDNA3" or dtype.bits != 16):
         it.refuse(f"the modifiers of {call.name}")
     left, right = (_operand(call, given, size, depth) for given in (a, b))
-    lane, position = registers.accumulator(chip, size, dtype.bits, *np.ogrid[:size, :size], high)
+    row, col = np.ogrid[:size, :size]
+    lane, position = registers.accumulator(chip, size, dtype.bits, row, col, high)
     padded = chip.family == "RDNA3" and dtype.bits == 16
     if acc.type != call.returns or acc.type.width != size * size // chip.lanes << padded:
         it.refuse(f"{call.name} with an accumulator of {acc.type.width} on {chip.name}")
@@ -126,6 +127,6 @@ def decode(call: Call) -> Action:
         # LLVM does not keep the other half of a padded register, so it becomes NaN here.
         after = np.full(before.shape, -1, f"i{dtype.itemsize}").view(dtype.numpy)
         after[:, :, lane, position] = ir.opcodes.convert(total, dtype)
-        return after.view(acc.type.dtype).reshape(*m.engine.shape, -1)
+        return np.asarray(after.view(acc.type.dtype).reshape(*m.engine.shape, -1))
 
     return run

@@ -42,7 +42,7 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
         sys.stdout.flush()
 
