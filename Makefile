@@ -65,10 +65,12 @@ $(BIN)/pip:
 	sh scripts/conda_tools.sh $(CONDA_PACKAGES)
 
 # For a GPU machine without a network. WHEELS_PYTHON=3.12 names its Python, if that is not ours.
+# The first step builds what is published only as source.
+WHEELS := --quiet --constraint constraints.txt pip hatchling editables $(RUNNER_PACKAGES) $(FOLDERS)
 wheels: | $(BIN)/pip
-	$(PIP) download --quiet --constraint constraints.txt --dest wheels \
-		$(if $(WHEELS_PYTHON),--python-version $(WHEELS_PYTHON) --only-binary :all:) \
-		pip hatchling editables $(RUNNER_PACKAGES) $(FOLDERS)
+	$(PIP) wheel $(WHEELS) --wheel-dir .tools/built
+	$(PIP) download $(WHEELS) --dest wheels --find-links .tools/built --only-binary :all: \
+		$(if $(WHEELS_PYTHON),--python-version $(WHEELS_PYTHON))
 
 ifeq ($(wildcard wheels/*.whl),)
 gpu-check: .venv/.testing
@@ -78,7 +80,7 @@ else
 OFFLINE := .tools/offline
 gpu-check:
 	$(PYTHON) -m venv --clear --without-pip $(OFFLINE)
-	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	$(PYTHON) -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
 		> "$$(echo $(OFFLINE)/lib/python*/site-packages)/zz_outer.pth"
 	$(OFFLINE)/bin/python $(lastword $(wildcard wheels/pip-*.whl))/pip install --quiet \
 		--no-index --find-links wheels $(RUNNER_PACKAGES) $(EDITABLE)

@@ -24,7 +24,7 @@ def test_other_distributions_add_commands_and_a_broken_one_stops_no_other(instal
             """Says [/bold] hello."""
             raise cm.ArgumentError(f"no [red]{name}", hint="Try another.")
 
-        def unreadable(what: complex) -> None: ...
+        def unreadable(what: "Undefined") -> None: ...
         ''',
     )
     listed = run("--help").out

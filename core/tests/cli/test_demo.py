@@ -51,7 +51,7 @@ def test_a_gpu_comes_before_the_cpu_and_the_cpu_before_imitations():
             ("sim:generic", "simulated"),
         ]
     ]
-    assert sorted(best_first[::-1], key=demo._rank) == best_first
+    assert list(map(demo._rank, best_first)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("option", [("--dtype", "f17"), ("--dtype", "bool"), ("--device", "tpu")])
