@@ -48,6 +48,7 @@ class MmaSpec(BaseModel):
     acc: DType
     layouts: dict[Role, Layout]
     scales: Scales | None = None
+    saturating: bool = False  # an integer sum stops at its type's limits; used only if named
     archs: tuple[str, ...] = ()  # the targets of its plugin that have it
     native: bool = True  # False if no matrix or vector unit does it in one step
     numerics: Numerics | None = None  # None where nobody has measured it
@@ -63,7 +64,8 @@ class MmaSpec(BaseModel):
 
     def __str__(self) -> str:
         scaled = f", scaled by {self.scales.count} {self.scales.dtype}" if self.scales else ""
-        return f"{self.shape} {self.a}*{self.b}+{self.acc}{scaled}"
+        saturating = ", saturating" * self.saturating
+        return f"{self.shape} {self.a}*{self.b}+{self.acc}{scaled}{saturating}"
 
     def __repr__(self) -> str:
         return f"<MmaSpec {self}: {self.instruction}>"

@@ -102,6 +102,7 @@ class Target(BaseModel):
             return (
                 misses(spec),
                 wrong_types(spec),
+                spec.saturating,
                 _is_opaque(spec),
                 spec.acc is not usual,
                 not spec.native,
@@ -160,7 +161,7 @@ class Target(BaseModel):
         fitting = [
             s for s in self.mma if s.acc is acc and s.a.holds(a) and s.b.holds(b) and not s.scales
         ]
-        return min(fitting, key=cost, default=None)
+        return min((s for s in fitting if not s.saturating), key=cost, default=None)
 
 
 def _is_opaque(spec: MmaSpec) -> bool:

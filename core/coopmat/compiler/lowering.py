@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from coopmat import ir
-from coopmat.capability import MmaSpec
+from coopmat.capability import MmaSpec, Target
 from coopmat.compiler import blocks, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
@@ -51,7 +51,23 @@ def lower(
             f"and a block on {target} has {target.shared_bytes:,}",
             hint="Use smaller tiles or fewer stages.",
         )
+    if target.missing_types:
+        _refuse_missing_types(result, target)
     return Lowered(result, tuple(b.notes))
+
+
+def _refuse_missing_types(kernel: ir.Kernel, target: Target) -> None:
+    params = [param if isinstance(param, Memory) else param.value for param in kernel.params]
+    places = [(op.location, walk.results(op) + walk.uses(op)) for op in walk.walk(kernel.body)]
+    for location, entities in (*places, (None, params)):
+        for entity in entities:
+            if entity.dtype in target.missing_types:
+                raise UnsupportedError(
+                    f"{kernel.name} needs {entity.dtype}, which {target} lacks",
+                    location,
+                    "Use 32-bit types. cm.sin, cm.cos and cm.pow compute in f64. Arithmetic that "
+                    "mixes i32 with u32 needs i64, as does an array of 2**30 elements or more.",
+                )
 
 
 class Lowering(Legalizer):

@@ -47,6 +47,8 @@ def kernel_print(*items: Any, sep: str = " ") -> None:
             if part.dtype is dtypes.u64
             else dtypes.i64
         )
+        if wide in b.target.missing_types:
+            wide = dtypes.accumulator(part.dtype)
         cells = [x for i in range(part.width) for x in (", ", part[i].to(wide).operand)][1:]
         shown += cells if part.width == 1 else ["[", *cells, "]"]
     b.emit(ops.Print, tuple(shown))

@@ -90,18 +90,23 @@ def _execute_scaled_by_parts(
     store(tables[1], of_b)
     threads.warp_barrier()
     depth = a.shape[1] // count
+    wide = dtypes.f32 if dtypes.f64 in builder.target.missing_types else dtypes.f64
 
     def add_part(part: int) -> None:
         def kept(x: Expr, k: Expr) -> Expr:
             return builder.select(k // depth == part, x, builder.expr(0, x.dtype))
 
         def scaled(x: Expr, row: Expr, col: Expr) -> Any:
-            return x * (tables[0][row, part].to(dtypes.f64) * tables[1][part, col])
+            left, right = tables[0][row, part].to(wide), tables[1][part, col]
+            if wide is dtypes.f64:
+                return x * (left * right)
+            # In this order no step overflows or vanishes unless the result does.
+            return builder.select((left > 1) ^ (right > 1), x * (left * right), x * left * right)
 
         total = acc.like(dtypes.f32)
         total.fill(0)
         execute(a.map(lambda x, _, k: kept(x, k)), b.map(lambda x, k, _: kept(x, k)), total)
-        combine(lambda x, y: x + y, [acc, total.map(scaled, dtypes.f64)], into=acc)
+        combine(lambda x, y: x + y, [acc, total.map(scaled, wide)], into=acc)
 
     for part in range(count):
         add_part(part)

@@ -19,9 +19,12 @@ def convert(value: Any, dtype: DType, saturate: bool = False) -> Expr:
     value = b.expr(value)
     if dtype.holds(value.dtype) or (value.dtype.is_float and not dtype.is_float):
         return value.to(dtype)  # a float saturates by itself on its way to an integer
-    if value.dtype.is_integer and dtype.is_float:
-        value = value.to(dtypes.f64)
     low, high = max(dtype.min, value.dtype.min), min(dtype.max, value.dtype.max)
+    if value.dtype.is_integer and dtype.is_float:
+        if low == int(low) and high == int(high):
+            low, high = int(low), int(high)
+        else:
+            value = value.to(dtypes.f32 if dtypes.f64 in b.target.missing_types else dtypes.f64)
     return b.min(b.max(value, low), high).to(dtype)
 
 

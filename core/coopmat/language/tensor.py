@@ -118,9 +118,10 @@ class Tensor:
         lines, inner = (rows, cols) if order == "row" else (cols, rows)
         stride = b.expr(_integer(stride))
         # Clamped in the stride's own type, so that no huge stride can wrap around into range.
-        last = b.select(stride > length, b.expr(length), stride).to(dtypes.i64) * (lines - 1) + (
-            inner - 1
-        )
+        most, wide = b.expr(length), dtypes.i64
+        if wide in b.target.missing_types:
+            most, wide = most // b.max(lines - 1, 1) + 1, b.index
+        last = b.select(stride > most, most, stride).to(wide) * (lines - 1) + (inner - 1)
         b.emit(ops.CheckIndex, last, b.expr(length), f"the flat buffer {self.memory.name}")
         strides = (stride.to(b.index) * step, step)
         fits = guard & (stride >= 0) & (last < length)

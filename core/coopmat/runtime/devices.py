@@ -61,8 +61,9 @@ def _default_name() -> str:
         return device("cpu").name
     except DeviceError:
         present = plugins().gather("coopmat_devices")
-    if present:
-        return present[0]
+    for name in present:
+        if device(name).evidence == "hardware":  # a software driver is for checking, not for work
+            return name
     warnings.warn(
         "no plugin has a device here, so kernels run on the simulator, which is slow; "
         "install coopmat-cpu-llvm for speed",

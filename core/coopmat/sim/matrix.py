@@ -44,7 +44,10 @@ def multiply_add(spec: MmaSpec, a: Array, b: Array, acc: Array, *scales: Array) 
         )
         depth = spec.k // spec.scales.count
         lhs, rhs = lhs * of_a.repeat(depth, -1), rhs * of_b.repeat(depth, -2)
-    return to_registers(spec.layout(Role.ACC), convert(total + lhs @ rhs, spec.acc))
+    total = total + lhs @ rhs
+    if spec.saturating:
+        total = total.clip(spec.acc.min, spec.acc.max)
+    return to_registers(spec.layout(Role.ACC), convert(total, spec.acc))
 
 
 def load_matrices(
