@@ -1,0 +1,217 @@
+"""What the Vulkan and WebGPU devices share: addresses, bindings, arguments and the log."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+import gc
+import itertools
+import re
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import coopmat as cm
+from coopmat.sdk import Accelerator, Grid, Program
+from coopmat_wgsl_spirv.shader import log
+from coopmat_wgsl_spirv.shader.interface import Interface, dispatch
+
+# Neither API gives addresses, so ours are made up: a buffer's number above an offset in it.
+_OFFSET_BITS = 40
+_BINDING_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
+_numbers = itertools.count(1)
+
+_FORMATS: dict[cm.DType, tuple[str, Callable[[Any], Any]]] = {
+    cm.i32: ("i", int),
+    cm.u32: ("I", int),
+    cm.i64: ("q", int),
+    cm.u64: ("Q", int),
+    cm.f32: ("f", lambda number: ctypes.c_float(number).value),  # which overflows to infinity
+    cm.f64: ("d", float),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Owns a buffer of the API's."""
+
+    handle: Any
+    size: int
+    address: int
+
+
+class Binding(NamedTuple):
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+class Limits(NamedTuple):
+    buffer_bytes: int
+    binding_bytes: int
+    bindings: int
+
+
+class ShaderDevice(Accelerator):
+    """Has one queue, on which work runs in order."""
+
+    limits: Limits
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.unreported: dict[ShaderProgram, None] = {}  # launched since their logs were read
+        self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    @abc.abstractmethod
+    def create(self, size: int, address: int) -> Buffer:
+        """A buffer that is freed once it is collected and no longer in use."""
+
+    @abc.abstractmethod
+    def write(self, buffer: Buffer, offset: int, host_address: int, size: int) -> None: ...
+
+    @abc.abstractmethod
+    def read(self, buffer: Buffer, offset: int, host_address: int, size: int) -> None:
+        """Copies to the host, after all earlier work."""
+
+    @abc.abstractmethod
+    def wait(self) -> None: ...
+
+    def allocate(self, size: int) -> tuple[int, Buffer]:
+        size = cm.cdiv(size, 16) * 16  # shaders read whole items
+        if size > (most := min(self.limits.buffer_bytes, 1 << _OFFSET_BITS)):
+            raise cm.DeviceError(
+                f"a buffer of {size:,} bytes is too large: the limit on {self.name} is {most:,}",
+                hint="Work on the array in parts.",
+            )
+        number = next(_numbers)
+        with self.lock:
+            try:
+                buffer = self.create(size, number << _OFFSET_BITS)
+            except cm.DeviceError:  # running work and reference cycles may hold the memory
+                self.wait()
+                gc.collect()
+                buffer = self.create(size, number << _OFFSET_BITS)
+            self._buffers[number] = buffer
+        return buffer.address, buffer
+
+    def _find(self, address: int) -> tuple[Buffer, int]:
+        number, offset = divmod(address, 1 << _OFFSET_BITS)
+        return self._buffers[number], offset
+
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        with self.lock:
+            self.write(*self._find(address), host_address, size)
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        with self.lock:
+            self._report()
+            self.read(*self._find(address), host_address, size)
+
+    def synchronize(self, stream: Any = None) -> None:
+        self.refuse_stream(stream)
+        with self.lock:
+            self.wait()
+            self._report()
+
+    def _report(self) -> None:
+        while self.unreported:
+            program = next(iter(self.unreported))
+            del self.unreported[program]
+            program.report()
+
+    def refuse_stream(self, stream: Any) -> None:
+        if stream is not None:
+            raise cm.ArgumentError(
+                f"{self.name} has one queue and no streams", hint="Leave stream= out."
+            )
+
+
+class ShaderProgram(Program):
+    def __init__(self, device: ShaderDevice, compiled: cm.Compiled) -> None:
+        self.device = device
+        self.interface = interface = Interface.of_source(compiled.source)
+        self.binding_count = len(interface.buffers) + bool(interface.log)
+        if self.binding_count > device.limits.bindings:
+            raise cm.UnsupportedError(
+                f"{interface.kernel} needs {self.binding_count} storage buffers, "
+                f"and a shader on {device.name} has {device.limits.bindings}",
+                hint="Each array takes one, and print and assert another. Pass fewer arrays.",
+            )
+        layout, end = "<", 0
+        for argument in interface.arguments:
+            layout += f"{argument.offset - end}x{_FORMATS[argument.dtype][0]}"
+            end = argument.offset + argument.dtype.itemsize
+        self._pack = struct.Struct(f"{layout}{interface.arguments_bytes - end}x").pack
+        params = list(enumerate(interface.arguments[3:]))
+        self._arrays = [(i, x.name) for i, x in params if x.kind == "start"]
+        # Extents and strides, which have bounds, are Python's ints already.
+        self._scalars = [(i, _FORMATS[x.dtype][1]) for i, x in params if x.low is None]
+        self._log = device.empty(interface.log.bytes // 4, cm.u32) if interface.log else None
+        self._clear_log(interface.log.bytes if interface.log else 0)
+
+    @abc.abstractmethod
+    def submit(self, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]) -> None:
+        """`bindings` are those from 1 on."""
+
+    def bind(self, arrays: list[cm.Array]) -> list[Binding]:
+        """A binding for each array, which begins no later than the array does."""
+        return [self.binding(x.owner, [x], name) for x, (_, name) in zip(arrays, self._arrays)]
+
+    def binding(self, buffer: Buffer, arrays: list[cm.Array], name: str) -> Binding:
+        """One binding that holds all of `arrays`."""
+        most = self.device.limits.binding_bytes
+        if buffer.size <= most:
+            return Binding(buffer, 0, buffer.size)
+        first = min(array.base for array in arrays) - buffer.address
+        end = max(array.base + array.span_bytes for array in arrays) - buffer.address
+        offset = min(first, buffer.size - 16) // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+        if end - offset > most:
+            raise cm.UnsupportedError(
+                f"{name} spans {end - offset:,} bytes, "
+                f"and the limit for one array of a shader on {self.device.name} is {most:,}",
+                hint="Launch on slices of it.",
+            )
+        return Binding(buffer, offset, min(buffer.size - offset, most))
+
+    def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
+        device, values = self.device, list(arguments)
+        device.refuse_stream(stream)
+        bindings = self.bind([values[i] for i, _ in self._arrays])
+        for (i, _), (buffer, offset, _) in zip(self._arrays, bindings):
+            values[i] = (values[i].base - buffer.address - offset) // values[i].dtype.itemsize
+        for i, convert in self._scalars:
+            values[i] = convert(values[i])
+        with device.lock:
+            if self._log is not None:
+                bindings.append(Binding(self._log.owner, 0, self._log.owner.size))
+                device.unreported[self] = None
+            self.submit(bindings, self._pack(*grid, *values), dispatch(grid[0] * grid[1] * grid[2]))
+
+    def report(self) -> None:
+        assert self._log is not None and self.interface.log
+        words = np.empty(self._log.shape, np.uint32)
+        self.device.read(self._log.owner, 0, words.ctypes.data, words.nbytes)
+        if words[: log.RECORDS].any():
+            self._clear_log(words.nbytes)
+            log.report(self.interface.log, words)
+
+    def _clear_log(self, size: int) -> None:
+        if self._log is not None:
+            zeros = np.zeros(size, np.uint8)
+            self.device.upload(self._log.address, zeros.ctypes.data, size)
+
+
+def index_of(name: str, count: int, hint: str) -> int:
+    """The number in a device's name, which is 0 if it is left out."""
+    kind = name.partition(":")[0]
+    found = re.fullmatch(rf"{kind}(?::([0-9]{{1,9}}))?", name)
+    if found is None:
+        raise cm.DeviceError(f"there is no device {name!r}", hint=f"Name one by number: {kind}:0.")
+    if (index := int(found[1] or 0)) >= count:
+        raise cm.DeviceError(f"there is no {kind}:{index}: the drivers show {count}", hint=hint)
+    return index

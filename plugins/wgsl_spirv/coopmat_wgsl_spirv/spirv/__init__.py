@@ -1,0 +1,1 @@
+"""SPIR-V, as assembly text and as words."""

@@ -1,0 +1,190 @@
+"""The devices `webgpu:N`, through wgpu-py."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import coopmat as cm
+from coopmat.sdk import Program
+from coopmat_wgsl_spirv import profiles
+from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram, index_of
+from coopmat_wgsl_spirv.profiles import Feature, Profile
+from coopmat_wgsl_spirv.shader.flatten import flatten
+from coopmat_wgsl_spirv.vulkan.physical import physical_devices
+from coopmat_wgsl_spirv.wgsl.emitter import emit
+
+_WANTED: dict[Feature, list[str]] = {
+    "f16": ["shader-f16"],
+    "subgroup_barrier": ["subgroup", "subgroup-barrier"],
+}
+
+
+@functools.cache
+def _adapters() -> list[Any]:
+    """Discrete GPUs first and software drivers last. OpenGL is not up to WebGPU's compute."""
+    if importlib.util.find_spec("wgpu") is None:
+        return []
+    import wgpu
+
+    found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] != "OpenGL"]
+    order = {"DiscreteGPU": 0, "CPU": 2}
+    return sorted(found, key=lambda adapter: order.get(adapter.info["adapter_type"], 1))
+
+
+def _fixed_subgroup_size(info: dict[str, Any]) -> int:
+    """1, unless every pipeline has one size. wgpu-py does not pass that on, so Vulkan is asked."""
+    for physical in physical_devices() if info["backend_type"] == "Vulkan" else ():
+        least, most = physical.subgroup_sizes
+        same = (physical.core.vendorID, physical.core.deviceID) == (
+            info["vendor_id"],
+            info["device_id"],
+        )
+        if same and least == most <= 64:
+            return least
+    return 1
+
+
+def profile_of(adapter: Any) -> Profile:
+    features = {name for name, needs in _WANTED.items() if adapter.features >= set(needs)}
+    lanes = _fixed_subgroup_size(adapter.info) if "subgroup_barrier" in features else 1
+    limits = adapter.limits
+    return Profile(
+        "wgsl",
+        f"{adapter.info['device']}, through wgpu on {adapter.info['backend_type']}",
+        lanes,
+        limits["max-compute-workgroup-storage-size"],
+        min(
+            limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+        ),
+        frozenset(features if lanes > 1 else features - {"subgroup_barrier"}),
+    )
+
+
+class WebGpu(ShaderDevice):
+    def __init__(self, name: str, adapter: Any, profile: Profile) -> None:
+        super().__init__()
+        self.name, self.adapter, self.profile = name, adapter, profile
+        self.description = profile.description
+        self.evidence = "software driver" if adapter.info["adapter_type"] == "CPU" else "hardware"
+        self.target = cm.target(profiles.register(profile, name))
+        self.limits = Limits(
+            adapter.limits["max-buffer-size"],
+            min(adapter.limits["max-storage-buffer-binding-size"], (1 << 31) - 1) & -16,
+            adapter.limits["max-storage-buffers-per-shader-stage"],
+        )
+
+    @functools.cached_property
+    def _device(self) -> Any:
+        features = [name for feature in self.profile.features for name in _WANTED[feature]]
+        return self.adapter.request_device_sync(required_features=features)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        """wgpu's device, whose errors become ours."""
+        import wgpu
+
+        try:
+            yield self._device
+        except wgpu.GPUError as error:
+            raise cm.DeviceError(f"{self.name} failed: {error}") from error
+
+    def load(self, compiled: cm.Compiled) -> Program:
+        return _Pipelines(self, compiled)
+
+    def create(self, size: int, address: int) -> Buffer:
+        with self.opened() as gpu:
+            usage = "STORAGE|COPY_SRC|COPY_DST"
+            return Buffer(gpu.create_buffer(size=size, usage=usage), size, address)
+
+    def write(self, buffer: Buffer, offset: int, host_address: int, size: int) -> None:
+        first, end = offset & -4, offset + size + 3 & -4
+        data = (ctypes.c_char * size).from_address(host_address)
+        with self.opened() as gpu:
+            if end - first > size:  # WebGPU copies whole words
+                before = gpu.queue.read_buffer(buffer.handle, first, 4)[: offset - first]
+                after = gpu.queue.read_buffer(buffer.handle, end - 4, 4)[offset + size - end + 4 :]
+                data = b"".join([before, data, after])  # type: ignore[assignment]
+            gpu.queue.write_buffer(buffer.handle, first, memoryview(data).cast("B"))
+
+    def read(self, buffer: Buffer, offset: int, host_address: int, size: int) -> None:
+        first, end = offset & -4, offset + size + 3 & -4
+        with self.opened() as gpu:
+            data = gpu.queue.read_buffer(buffer.handle, first, end - first)
+        host = memoryview((ctypes.c_char * size).from_address(host_address)).cast("B")
+        host[:] = data[offset - first :][:size]
+
+    def wait(self) -> None:
+        with self.opened() as gpu:
+            gpu.queue.on_submitted_work_done_sync()
+
+
+class _Pipelines(ShaderProgram):
+    """WebGPU forbids two bindings of a buffer that is written to.
+
+    Arrays that lie in such a buffer share one binding, in a shader that is made for that.
+    """
+
+    device: WebGpu
+
+    def __init__(self, device: WebGpu, compiled: cm.Compiled) -> None:
+        super().__init__(device, compiled)
+        self._compiled = compiled
+        self._pipelines: dict[tuple[int, ...], Any] = {}
+        with device.opened() as gpu:
+            size = self.interface.arguments_bytes
+            self._arguments = gpu.create_buffer(size=size, usage="UNIFORM|COPY_DST")
+
+    def bind(self, arrays: list[cm.Array]) -> list[Binding]:
+        bindings = super().bind(arrays)
+        for array, described in zip(arrays, self.interface.buffers):
+            if described.written:
+                together = [i for i, other in enumerate(arrays) if other.owner is array.owner]
+                joint = self.binding(array.owner, [arrays[i] for i in together], described.name)
+                bindings = [joint if i in together else own for i, own in enumerate(bindings)]
+        return bindings
+
+    def _pipeline(self, gpu: Any, numbers: tuple[int, ...]) -> Any:
+        if numbers not in self._pipelines:
+            source, device = self._compiled.source, self.device
+            if len(set(numbers)) < len(numbers):
+                kernel = self._compiled.lowered
+                source = emit(flatten(kernel, device.profile, device.target, numbers))
+            compute = {"module": gpu.create_shader_module(code=source), "entry_point": "main"}
+            self._pipelines[numbers] = gpu.create_compute_pipeline(layout="auto", compute=compute)
+        return self._pipelines[numbers]
+
+    def submit(self, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]) -> None:
+        distinct = {id(binding): binding for binding in bindings}
+        numbers = tuple(list(distinct).index(id(binding)) + 1 for binding in bindings)
+        resources = [{"buffer": self._arguments, "offset": 0, "size": len(arguments)}] + [
+            {"buffer": buffer.handle, "offset": offset, "size": size}
+            for buffer, offset, size in distinct.values()
+        ]
+        entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
+        with self.device.opened() as gpu:
+            pipeline = self._pipeline(gpu, numbers[: len(self.interface.buffers)])
+            group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+            encoder = gpu.create_command_encoder()
+            compute = encoder.begin_compute_pass()
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, group)
+            compute.dispatch_workgroups(*groups)
+            compute.end()
+            gpu.queue.write_buffer(self._arguments, 0, arguments)
+            gpu.queue.submit([encoder.finish()])
+
+
+def present() -> list[str]:
+    return [f"webgpu:{index}" for index in range(len(_adapters()))]
+
+
+def open_device(name: str) -> WebGpu:
+    hint = "coopmat needs `pip install wgpu`, and Vulkan, Metal or Direct3D. Devices count from 0."
+    index = index_of(name, len(_adapters()), hint)
+    adapter = _adapters()[index]
+    return WebGpu(f"webgpu:{index}", adapter, profile_of(adapter))
