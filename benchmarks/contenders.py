@@ -23,6 +23,7 @@ class Ready:
     call: Callable[[], object]  # may return before the work ends
     wait: Callable[[], object]
     result: Callable[[], NDArray[Any]]
+    starts_slowly: bool = True  # its first call may compile, tune or load a library
 
 
 # It gives None for a case that it has no fast way to do.
@@ -57,7 +58,7 @@ def numpy(inputs: Inputs) -> Ready | None:
         if bias is not None:
             np.maximum(np.add(out, bias, out=out), 0, out=out)
 
-    return Ready(call, lambda: None, lambda: out)
+    return Ready(call, lambda: None, lambda: out, starts_slowly=False)
 
 
 def on_tensors(multiply: Callable[..., object], place: str, inputs: Inputs) -> Ready:
@@ -77,6 +78,7 @@ def on_tensors(multiply: Callable[..., object], place: str, inputs: Inputs) -> R
         functools.partial(multiply, a, b, bias, out),
         (lambda: None) if place == "cpu" else functools.partial(torch.cuda.synchronize, place),
         lambda: out.cpu().view(torch.uint8).numpy().view(case.out_dtype.numpy),
+        starts_slowly=place != "cpu",
     )
 
 

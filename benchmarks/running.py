@@ -16,7 +16,7 @@ def measure(
 ) -> dict[str, Any]:
     exact, random = Inputs(case, exact=True), Inputs(case, exact=False)
     failures: dict[str, str] = {}
-    rms_errors: dict[str, float] = {}
+    rms_errors: dict[str, float | None] = {}
     quick: dict[str, Ready] = {}
     samples: dict[str, list[float]] = {}
     for name, contender in contenders.items():
@@ -26,8 +26,7 @@ def measure(
             failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
         if checked:
-            ready, seconds = checked
-            rms_errors[name] = random.rms_error(ready.result())
+            ready, seconds, rms_errors[name] = checked
             if seconds > timing.SLOW:
                 samples[name] = [seconds]
             else:
@@ -50,16 +49,19 @@ def measure(
 
 def _checked(
     contender: Contender, exact: Inputs, random: Inputs, target: cm.Target | None
-) -> tuple[Ready, float] | None:
-    """The contender on the random inputs, and the time of its call on them."""
+) -> tuple[Ready, float, float | None] | None:
+    """The contender on its last inputs, that call's time, and its RMS error on random inputs."""
     first = contender(exact)
     if first is None:
         return None
-    timing.sample(first)  # whoever compiles or tunes does so here
+    seconds = timing.sample(first)  # whoever compiles or tunes does so here
     exact.check(first.result(), target)
+    if seconds > timing.VERY_SLOW and not first.starts_slowly:
+        return first, seconds, None
     ready = contender(random)
     assert ready
     timing.settle()
     seconds = timing.sample(ready)
-    random.check(ready.result(), target)
-    return ready, seconds
+    result = ready.result()
+    random.check(result, target)
+    return ready, seconds, random.rms_error(result)

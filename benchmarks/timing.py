@@ -10,6 +10,7 @@ _SAMPLE = 0.003  # seconds of calls between two readings of the clock
 _WARM_UP = 0.02
 _TURN = 0.08
 SLOW = 1.0  # a call that takes longer is made no more often than checking it needs
+VERY_SLOW = 5.0  # and this one is made once, on the exact inputs
 
 
 def settle() -> None:

@@ -77,8 +77,10 @@ def test_a_wrong_result_is_reported_and_not_timed(wrong):
     assert row["ratio"] is None
 
 
-def test_a_slow_peer_is_called_only_to_be_checked(monkeypatch):
+@pytest.mark.parametrize(("very_slow", "count"), [(100, 2), (0, 1)])
+def test_a_slow_peer_is_called_only_to_be_checked(monkeypatch, very_slow, count):
     monkeypatch.setattr(timing, "SLOW", 0)
+    monkeypatch.setattr(timing, "VERY_SLOW", very_slow)
     calls = []
 
     def counted(inputs):
@@ -86,7 +88,7 @@ def test_a_slow_peer_is_called_only_to_be_checked(monkeypatch):
         return dataclasses.replace(ready, call=lambda: calls.append(ready.call()))
 
     assert measure(SMALL, {"peer": counted})["figures"]["peer"]["samples"] == 1
-    assert len(calls) == 2
+    assert len(calls) == count
 
 
 def test_contenders_take_turns_at_going_first(monkeypatch):
