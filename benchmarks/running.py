@@ -32,7 +32,7 @@ def measure(
             else:
                 quick[name] = ready
     samples |= timing.interleaved(quick, rounds)
-    figures = {
+    figures: dict[str, dict[str, Any]] = {
         name: {
             "seconds": min(times),
             "median_seconds": statistics.median(times),
