@@ -29,7 +29,7 @@ def expand(x: Expr, dtype: DType, native: Collection[DType]) -> Expr | None:
             return x.bitcast(f32)
         return None if source in native else _decode(x)
     if dtype.is_narrow_float:
-        if source.is_integer and source.bits == 32:
+        if source.is_integer and source.bits >= 32:
             return _unfolded_f32(_to_odd_integer(x)).to(dtype)
         if source is not f32:
             return (_unfolded_f32(x) if f32.holds(source) else _to_odd_f32(x.to(f64))).to(dtype)
@@ -58,9 +58,13 @@ def _to_odd_f32(x: Expr) -> Expr:
 
 
 def _to_odd_integer(x: Expr) -> Expr:
-    """The same for 32 bits, without f64: bits that f32 would lose leave a mark in the next one."""
-    short = (x < 1 << 24) & (x >= max(x.dtype.min, -1 << 24))
-    return x.builder.select(short, x, (x | (x & 255) + 255) >> 8 << 8)
+    """The same for an integer, without f64: bits that f32 would lose leave a mark in the next."""
+    marked = x
+    for top in range(24, x.dtype.bits, 8):  # a byte at a time, which leaves at least 16 bits
+        lost = top - 16
+        short, mask = (x < 1 << top) & (x >= max(x.dtype.min, -1 << top)), (1 << lost) - 1
+        marked = x.builder.select(short, marked, (x | (x & mask) + mask) >> lost << lost)
+    return marked
 
 
 def _decode(x: Expr) -> Expr:

@@ -105,7 +105,12 @@ def convert(values: Array, dtype: DType) -> Array:
         whole = np.clip(wide, dtype.min, top).astype(np.uint64 if dtype.min == 0 else np.int64)
         values = np.where(wide > top, dtype.max, whole)
     if dtype.is_narrow_float:
+        if source.is_integer and source.bits == 64:  # what f64 would lose marks the next bit
+            marked = (values | (values & 2047) + 2047) >> 11 << 11
+            values = np.where(np.abs(values.astype(np.float64)) < 2.0**53, values, marked)
         values = _to_odd_f32(values.astype(np.float64))
+    if dtype is dtypes.e8m0:  # ml_dtypes rounds all that lies above the least value up
+        values = np.where((values > 0) & (values < 1.5 * dtype.tiny), dtype.tiny, values)
     if dtype is dtypes.tf32:  # ties round away from zero, as the matrix units' conversions do
         rounded = (values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
         return np.where(np.isnan(values), np.float32("nan"), rounded.view(np.float32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from coopmat import dtypes
@@ -17,15 +18,17 @@ def convert(value: Any, dtype: DType, saturate: bool = False) -> Expr:
     if not saturate:
         return b.expr(value, dtype)
     value = b.expr(value)
-    if dtype.holds(value.dtype) or (value.dtype.is_float and not dtype.is_float):
+    if value.dtype.is_float and dtype.is_float:  # even a wider type has an infinity to keep out of
+        value = value.to(dtype) if dtype is dtypes.f64 else value
+        return b.min(b.max(value, dtype.min), dtype.max).to(dtype)
+    if dtype.holds(value.dtype) or value.dtype.is_float:
         return value.to(dtype)  # a float saturates by itself on its way to an integer
     low, high = max(dtype.min, value.dtype.min), min(dtype.max, value.dtype.max)
-    if value.dtype.is_integer and dtype.is_float:
-        if low == int(low) and high == int(high):
-            low, high = int(low), int(high)
-        else:
-            value = value.to(dtypes.f32 if dtypes.f64 in b.target.missing_types else dtypes.f64)
-    return b.min(b.max(value, low), high).to(dtype)
+    if low == int(low) and high == int(high):
+        return b.min(b.max(value, int(low)), int(high)).to(dtype)
+    # No integer stands for such an end, and clamping in a float would round twice.
+    inside = b.select(value < math.ceil(low), b.expr(low, dtype), value.to(dtype))
+    return b.select(value > math.floor(high), b.expr(high, dtype), inside)
 
 
 def bitcast(value: Any, dtype: DType) -> Expr:
