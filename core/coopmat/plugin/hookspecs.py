@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from coopmat.runtime.compiled import Binary, Compiled
     from coopmat.runtime.device import Device
 
+# A plugin's module sets `COOPMAT_API` to the one it is written for. It rises with each change to
+# the hooks, `coopmat.sdk` or `coopmat.ir` that could break a plugin.
+API_VERSION = 1
+
 hookspec = pluggy.HookspecMarker("coopmat")
 hookimpl = pluggy.HookimplMarker("coopmat")
 

@@ -94,6 +94,8 @@ def test_a_back_end_s_description_is_written_beside_its_binary(installed, tmp_pa
         import coopmat as cm
         from coopmat.sdk import Binary, hookimpl
 
+        COOPMAT_API = 1
+
         class Backend:
             @hookimpl
             def coopmat_table(self):

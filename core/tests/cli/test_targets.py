@@ -32,6 +32,8 @@ def test_what_is_broken_is_listed_beside_what_works_and_names_stay_text(installe
         import coopmat as cm
         from coopmat.sdk import hookimpl
 
+        COOPMAT_API = 1
+
         class Backend:
             @hookimpl
             def coopmat_table(self):
@@ -58,4 +60,4 @@ def test_what_is_broken_is_listed_beside_what_works_and_names_stay_text(installe
     done = run("targets")
     assert done.code == 0
     assert "[/x] 1 0 1 [red]:smile:" in " ".join(done.out.split())
-    assert "The target faulty is broken: ZeroDivisionError" in done.out
+    assert "extra is broken for 'faulty': ZeroDivisionError" in " ".join(done.out.split())

@@ -8,6 +8,8 @@ from __future__ import annotations
 from coopmat import Device
 from coopmat.sdk import hookimpl
 
+COOPMAT_API = 1
+
 
 @hookimpl
 def coopmat_targets() -> list[str]:

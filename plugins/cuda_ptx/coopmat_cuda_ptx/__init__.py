@@ -8,6 +8,8 @@ from typing import Any
 from coopmat import Array, Device, DType
 from coopmat.sdk import hookimpl
 
+COOPMAT_API = 1
+
 _DLPACK_TYPES = (2, 13)  # CUDA's own memory, and managed memory
 
 
