@@ -1,13 +1,13 @@
 """Fragment ops on cooperative matrices, which unlike vectors have no elements to pick.
 
 Core loads, stores and multiplies opaque atoms. The rest is done here by `Intrinsic` ops, so that
-no ordinary arithmetic ever meets a matrix:
+no ordinary arithmetic ever meets a matrix. The name of each is a verb and then a layout.
 
-    fill LAYOUT (x)       a matrix of x in every cell
-    convert LAYOUT (m)    m in another type
-    length (m)            how many elements a lane holds, which only the driver knows
-    get (m, i)            one of them
-    set (m, i, x)         m with one of them changed
+    fill (x)         a matrix of x in every cell
+    convert (m)      m in another type
+    length (m)       how many elements a lane holds, which only the driver knows
+    get (m, i)       one of them
+    set (m, i, x)    m with one of them changed
 """
 
 from __future__ import annotations
@@ -38,10 +38,10 @@ def intrinsic(b: ir.Builder, name: str, dtype: cm.DType, width: int, *args: Expr
     return Expr(b, out)
 
 
-def _new(b: Lowering, verb: str, layout: cm.Layout, source: Expr) -> Expr:
+def _new(b: Lowering, verb: str, layout: cm.Layout, *args: Expr) -> Expr:
     assert layout.opaque
     name = f"{verb} {_key(layout.opaque)}"
-    return intrinsic(b, name, layout.opaque.dtype, layout.elements_per_lane, source)
+    return intrinsic(b, name, layout.opaque.dtype, layout.elements_per_lane, *args)
 
 
 def fill(b: Lowering, fragment: Registers, value: Expr) -> None:
@@ -57,15 +57,14 @@ def map_elements(
     b: Lowering, fragment: Registers, sources: Sequence[Registers], function: CellFunction
 ) -> None:
     """For a function that does not ask where its cell is, on fragments of one tiling."""
-    dtype, nowhere = fragment.fragment.dtype, b.expr(0)
-    given = [fragments.read_atoms(b, source) for source in sources]
-    length = intrinsic(b, "length", cm.i32, 1, b.read(fragment.atoms[0, 0]))
+    layout, dtype, nowhere = fragment.tiling.atom, fragment.fragment.dtype, b.expr(0)
+    given, key = [fragments.read_atoms(b, source) for source in sources], _key(layout.opaque)
+    length = intrinsic(b, f"length {key}", cm.i32, 1, b.read(fragment.atoms[0, 0]))
     with b.loop(0, length) as index:
         for corner, variable in fragment.atoms.items():
-            cells = [intrinsic(b, "get", dtype, 1, atoms[corner], index) for atoms in given]
+            cells = [intrinsic(b, f"get {key}", dtype, 1, atoms[corner], index) for atoms in given]
             cell = function(cells, nowhere, nowhere).to(dtype)
-            changed = intrinsic(b, "set", dtype, variable.width, b.read(variable), index, cell)
-            b.write(variable, changed)
+            b.write(variable, _new(b, "set", layout, b.read(variable), index, cell))
 
 
 def beside(b: Lowering, home: Registers, dtype: cm.DType, tiling: Tiling) -> Registers:
@@ -78,11 +77,11 @@ def beside(b: Lowering, home: Registers, dtype: cm.DType, tiling: Tiling) -> Reg
 
 def simulate(target: cm.Target, name: str, args: Sequence[Any]) -> Any:
     verb, _, key = name.partition(" ")
-    if key:
-        layout = _layouts(target)[key]
-        assert layout.opaque
-        if verb == "fill":
-            return np.repeat(args[0], layout.elements_per_lane, -1)
+    layout = _layouts(target)[key]
+    assert layout.opaque
+    if verb == "fill":
+        return np.repeat(args[0], layout.elements_per_lane, -1)
+    if verb == "convert":
         return ir.opcodes.convert(args[0], layout.opaque.dtype)
     matrix = args[0]
     if verb == "length":
@@ -108,13 +107,12 @@ def matrix_types(kernel: ir.Kernel, target: cm.Target) -> dict[int, Opaque]:
             case ops.Mma():
                 spec = target.by_instruction[op.instruction]
                 reached += zip((op.a, op.b, op.acc), map(spec.layout, cm.Role))
-            case ops.Intrinsic() if " " in op.name:
-                reached.append((op.outs[0], layouts[op.name.partition(" ")[2]]))
-            case (
-                ops.Read(out=one, variable=other)
-                | ops.Write(value=ir.Value() as one, variable=other)
-                | ops.Intrinsic(name="set", outs=(one,), args=(ir.Value() as other, *_))
-            ):
+            case ops.Intrinsic():
+                verb, _, key = op.name.partition(" ")
+                reached += [(op.outs[0], layouts[key])] * (verb in ("fill", "convert", "set"))
+                reached += [(op.args[0], layouts[key])] * (verb in ("length", "get", "set"))
+            case ops.Read(out=one) | ops.Write(value=ir.Value() as one):
+                other = op.variable
                 copies.setdefault(one.id, []).append(other)
                 copies.setdefault(other.id, []).append(one)
     types: dict[int, Opaque] = {}

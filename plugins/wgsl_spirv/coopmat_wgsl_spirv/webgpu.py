@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import ctypes
 import functools
@@ -123,21 +124,23 @@ class WebGpu(ShaderDevice):
             gpu.queue.on_submitted_work_done_sync()
 
 
-class _Pipelines(ShaderProgram):
+class SharingProgram(ShaderProgram):
     """WebGPU forbids two bindings of a buffer that is written to.
 
     Arrays that lie in such a buffer share one binding, in a shader that is made for that.
     """
 
-    device: WebGpu
-
-    def __init__(self, device: WebGpu, compiled: cm.Compiled) -> None:
+    def __init__(self, device: ShaderDevice, compiled: cm.Compiled) -> None:
         super().__init__(device, compiled)
         self._compiled = compiled
-        self._pipelines: dict[tuple[int, ...], Any] = {}
-        with device.opened() as gpu:
-            size = self.interface.arguments_bytes
-            self._arguments = gpu.create_buffer(size=size, usage="UNIFORM|COPY_DST")
+        apart = tuple(buffer.binding for buffer in self.interface.buffers)
+        self._sources = {apart: compiled.source}  # by the binding of each array
+
+    @abc.abstractmethod
+    def run(
+        self, source: str, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]
+    ) -> None:
+        """As `submit`, with each binding given once."""
 
     def bind(self, arrays: list[cm.Array]) -> list[Binding]:
         bindings = super().bind(arrays)
@@ -148,31 +151,45 @@ class _Pipelines(ShaderProgram):
                 bindings = [joint if i in together else own for i, own in enumerate(bindings)]
         return bindings
 
-    def _pipeline(self, gpu: Any, numbers: tuple[int, ...]) -> Any:
-        if numbers not in self._pipelines:
-            source, device = self._compiled.source, self.device
-            if len(set(numbers)) < len(numbers):
-                kernel = self._compiled.lowered
-                source = emit(flatten(kernel, device.profile, device.target, numbers))
-            compute = {"module": gpu.create_shader_module(code=source), "entry_point": "main"}
-            self._pipelines[numbers] = gpu.create_compute_pipeline(layout="auto", compute=compute)
-        return self._pipelines[numbers]
-
     def submit(self, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]) -> None:
         distinct = {id(binding): binding for binding in bindings}
-        numbers = tuple(list(distinct).index(id(binding)) + 1 for binding in bindings)
-        resources = [{"buffer": self._arguments, "offset": 0, "size": len(arguments)}] + [
-            {"buffer": buffer.handle, "offset": offset, "size": size}
-            for buffer, offset, size in distinct.values()
+        of_arrays = bindings[: len(self.interface.buffers)]
+        numbers = tuple(list(distinct).index(id(binding)) + 1 for binding in of_arrays)
+        if numbers not in self._sources:
+            kernel, target = self._compiled.lowered, self._compiled.target
+            shader = flatten(kernel, profiles.KNOWN[target.name], target, numbers)
+            self._sources[numbers] = emit(shader)
+        self.run(self._sources[numbers], list(distinct.values()), arguments, groups)
+
+
+class _Pipelines(SharingProgram):
+    device: WebGpu
+
+    def __init__(self, device: WebGpu, compiled: cm.Compiled) -> None:
+        super().__init__(device, compiled)
+        self._pipelines: dict[str, tuple[Any, Any]] = {}  # each with its layout, by source
+        with device.opened() as gpu:
+            size = self.interface.arguments_bytes
+            self._arguments = gpu.create_buffer(size=size, usage="UNIFORM|COPY_DST")
+
+    def run(
+        self, source: str, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]
+    ) -> None:
+        resources = [{"buffer": self._arguments, "offset": 0, "size": len(arguments)}]
+        resources += [
+            {"buffer": x.buffer.handle, "offset": x.offset, "size": x.size} for x in bindings
         ]
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
         with self.device.opened() as gpu:
-            pipeline = self._pipeline(gpu, numbers[: len(self.interface.buffers)])
-            group = gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+            if source not in self._pipelines:
+                stage = {"module": gpu.create_shader_module(code=source), "entry_point": "main"}
+                made = gpu.create_compute_pipeline(layout="auto", compute=stage)
+                self._pipelines[source] = made, made.get_bind_group_layout(0)
+            pipeline, layout = self._pipelines[source]
             encoder = gpu.create_command_encoder()
             compute = encoder.begin_compute_pass()
             compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, group)
+            compute.set_bind_group(0, gpu.create_bind_group(layout=layout, entries=entries))
             compute.dispatch_workgroups(*groups)
             compute.end()
             gpu.queue.write_buffer(self._arguments, 0, arguments)
