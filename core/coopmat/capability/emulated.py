@@ -63,7 +63,9 @@ def stand_in(
     a, b, acc = types
     count = scale_count or 1
     shape = shape or Shape(
-        16, 16 if base and base.n > 8 else 8, count * (32 if scale is dtypes.e8m0 else 16)
+        min(16, 2 * lanes),
+        16 if base and base.n > 8 else 8,
+        count * (32 if scale is dtypes.e8m0 else 16),
     )
     summed = dtypes.accumulator(acc)
     sound = acc.bits >= 16 and summed.holds(a) and summed.holds(b) and (acc.is_float or not scale)

@@ -7,27 +7,25 @@ from coopmat.ir import Operand, Value, Variable, ops, walk
 
 def remove_dead_code(body: ops.Region, result: Operand | None = None) -> ops.Region:
     """`body` without the ops that neither have an effect nor lead to `result`."""
-    # A loop may read a variable before the write that feeds it, so the set of variables that are
-    # read comes from the sweep before. It only shrinks.
-    read: set[int] | None = None
+    # A loop may read a variable before the write that feeds it. So sweeps are repeated until one
+    # finds no new variable that is read, and a variable that feeds only itself is never found.
+    read: set[int] = set()
     while True:
         sweep = _Sweep(read)
         if isinstance(result, Value):
             sweep.used.add(result.id)
-        body = sweep.region(body)
-        if sweep.written <= sweep.read:
-            return body
-        read = sweep.read
+        kept = sweep.region(body)
+        if read.isdisjoint(sweep.dropped):
+            return kept
 
 
 class _Sweep:
     """One pass from the last op to the first."""
 
-    def __init__(self, live_variables: set[int] | None) -> None:
-        self.live_variables = live_variables
+    def __init__(self, read: set[int]) -> None:
+        self.read = read  # variables
         self.used: set[int] = set()
-        self.read: set[int] = set()
-        self.written: set[int] = set()
+        self.dropped: set[int] = set()  # variables of which a write was removed
 
     def region(self, region: ops.Region) -> ops.Region:
         kept = []
@@ -42,11 +40,13 @@ class _Sweep:
             for used in walk.uses(op):
                 self.used.add(used.id)
                 if isinstance(used, Variable):
-                    (self.written if isinstance(op, ops.Write) else self.read).add(used.id)
+                    self.read.add(used.id)
             kept.append(op)
         return tuple(reversed(kept))
 
     def is_needed(self, op: ops.AnyOp) -> bool:
         if isinstance(op, ops.Write):
-            return self.live_variables is None or op.variable.id in self.live_variables
+            if op.variable.id not in self.read:
+                self.dropped.add(op.variable.id)
+            return op.variable.id in self.read
         return any(result.id in self.used for result in walk.results(op))

@@ -8,6 +8,7 @@ tiling than the fragment has, lowering makes a copy in that one.
 from __future__ import annotations
 
 import collections
+import difflib
 
 from coopmat import dtypes
 from coopmat.capability import MmaSpec, Target
@@ -93,7 +94,12 @@ class Placement:
 
     def _pinned(self, instruction: str, location: Location | None) -> MmaSpec:
         if instruction not in self.target.by_instruction:
-            hint = "Pass a Shape to let coopmat choose."
+            # The nearest name is the nearest instruction: names spell out shapes and types.
+            near = difflib.get_close_matches(instruction, self.target.by_instruction, n=1)
+            hint = "".join(
+                f"Nearest on {self.target}: {self.target.by_instruction[name]}. " for name in near
+            )
+            hint += "Pass a Shape to let coopmat choose."
             raise UnsupportedError(f"{self.target} has no {instruction}", location, hint)
         return self.target.by_instruction[instruction]
 

@@ -16,7 +16,7 @@ from coopmat.ir import opcodes, ops
 from coopmat.ir.opcodes import Opcode
 from coopmat.ir.values import Const, Memory, Operand, Value, Variable, const
 
-MAX_OPS = 400_000
+MAX_OPS = 200_000
 
 
 def _operator(opcode: Opcode, swap: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -85,6 +85,10 @@ class Expr:
         )
 
     __index__ = __int__ = __float__ = __bool__
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        self.__bool__()
+
     __hash__ = object.__hash__
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)

@@ -297,8 +297,8 @@ class CheckIndex(BaseOp):
 class If(BaseOp):
     traits = Traits(regions=("then", "otherwise"), removable=True)
     condition: Operand
-    then: Region
-    otherwise: Region = ()
+    then: _RegionOfOps
+    otherwise: _RegionOfOps = ()
     op: Literal["if"] = "if"
 
 
@@ -311,7 +311,7 @@ class For(BaseOp):
     start: Operand
     stop: Operand
     step: Operand
-    body: Region
+    body: _RegionOfOps
     op: Literal["for"] = "for"
 
 
@@ -320,7 +320,7 @@ class Loop(BaseOp):
     """Repeats until a `Jump` leaves it."""
 
     traits = Traits(regions=("body",))
-    body: Region
+    body: _RegionOfOps
     op: Literal["loop"] = "loop"
 
 
@@ -337,7 +337,7 @@ class CellFunction:
     cells: tuple[Value, ...]
     row: Value
     col: Value
-    body: Region
+    body: _RegionOfOps
     result: Operand
 
 
@@ -430,7 +430,7 @@ class Tiles(BaseOp):
     corner: tuple[Value, ...]
     shape: tuple[Operand, ...]
     tile: tuple[Positive, ...]
-    body: Region
+    body: _RegionOfOps
     op: Literal["tiles"] = "tiles"
 
 
@@ -457,7 +457,7 @@ class Pipeline(BaseOp):
     traits = Traits(regions=("body",), orders_memory=True, lowered=False)
     a: Stage
     b: Stage
-    body: Region
+    body: _RegionOfOps
     op: Literal["pipeline"] = "pipeline"
 
 
@@ -485,3 +485,6 @@ AnyOp = (
 # fmt: on
 Op = Annotated[AnyOp, Field(discriminator="op")]
 Region = tuple[Op, ...]
+# Fields above refer forward by this name. pydantic looks such a name up among the locals of
+# whoever first builds the op, so it must be one that no caller has.
+_RegionOfOps = Region

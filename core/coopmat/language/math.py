@@ -221,14 +221,28 @@ def _erfc_fit(degree: int) -> list[float]:
             fraction = x + n / 2 / fraction
         return (1 + 2 * x) / fraction / math.sqrt(math.pi)
 
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_erfc), degree)
+    # Chebyshev interpolation. NumPy's own, by a recurrence, leaves noise of ten units in f64.
+    count = degree + 1
+
+    def cosine(steps: int) -> float:
+        return math.sin(
+            math.pi * (count - abs((steps + 2 * count) % (4 * count) - 2 * count)) / (2 * count)
+        )
+
+    values = {node: scaled_erfc(cosine(node)) for node in range(1, 2 * count, 2)}
+    series = [
+        math.fsum(value * cosine(node * k) for node, value in values.items())
+        * (2 if k else 1)
+        / count
+        for k in range(count)
+    ]
     return np.polynomial.chebyshev.cheb2poly(series).tolist()  # type: ignore[no-any-return]
 
 
 def _erfc_of_size(x: Expr) -> Any:
     """erfc(|x|)."""
     size = where(abs(x) > 28, 28.0, abs(x))
-    fit = _polynomial((size - 3) / (size + 3), _erfc_fit(len(_terms(x, 10, 24))))
+    fit = _polynomial((size - 3) / (size + 3), _erfc_fit(len(_terms(x, 11, 28))))
     return fit * exp(-size * size) / fma(size, 2, 1)
 
 

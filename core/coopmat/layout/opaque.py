@@ -1,7 +1,5 @@
 """What remains to be said of a layout that its vendor hides."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

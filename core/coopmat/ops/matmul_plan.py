@@ -99,9 +99,11 @@ def _schedule(target: Target, problem: MatmulProblem) -> Schedule:
     )
     if found:
         return found
-    side = 64 if target.lanes >= 16 and min(problem.m, problem.n) > 32 else 32
+    shorter = min(problem.m, problem.n)
+    side = 64 if target.lanes >= 16 and shorter > 32 else 32 if shorter > 16 else 16
     warps = min(max(side * side // (32 * target.lanes), 1), 4)  # about 32 cells in each thread
-    return Schedule(Shape(side, side, 64 // max(problem.a.itemsize, problem.b.itemsize, 2)), warps)
+    depth = 64 // max(problem.a.itemsize, problem.b.itemsize, 2)
+    return Schedule(Shape(side, side, depth if problem.k > 4 else 4), warps)
 
 
 def _is_aligned(array: Array) -> bool:

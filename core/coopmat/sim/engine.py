@@ -181,12 +181,8 @@ class Engine:
         chosen = np.broadcast_to(offsets, self.shape)[blocks, threads].astype(np.int64)
         try:
             starts = region.locate(blocks, chosen, size, align)
-            if (shadow := self._shadows.get(region)) and kind != "atomic":
-                time = self._clock.tick(self.location)
-                if kind == "read":
-                    shadow.read(starts, size, blocks, threads, time)
-                else:
-                    shadow.write(starts, size, blocks, threads, time, later=kind == "later")
+            if shadow := self._shadows.get(region):
+                shadow.access(kind, starts, size, blocks, threads, self._clock.tick(self.location))
         except Fault as fault:
             block, thread = blocks[fault.access], threads[fault.access]
             raise self._error(fault.cause, block, thread, fault.hint) from None

@@ -33,10 +33,34 @@ class Clock:
     def unordered(self, time: Array, other: Array, blocks: Array, threads: Array) -> Array:
         """Whether what thread `other` did at `time` may still be going on for these threads."""
         recent = (time > self.block_synced[blocks]) & (other != threads)
-        if not recent.any():
-            return recent
         warps = threads // self.lanes
         return recent & ((other // self.lanes != warps) | (time > self.warp_synced[blocks, warps]))
+
+
+class _Visits:
+    """For each piece, when it was last visited in one way, and by whom since the last block barrier.
+
+    The visitors are kept as a range. If its two ends are in order with a later access then they
+    are in that one's warp, and so is every visitor between them.
+    """
+
+    def __init__(self, past: str, pieces: int) -> None:
+        self.past = past  # what the visitors did, for a message
+        self.time = np.zeros(pieces, np.int32)
+        self.first, self.last = np.zeros((2, pieces), np.int16)
+
+    def add(self, pieces: Array, threads: Array, time: int, fresh: Array | bool) -> None:
+        first = np.where(fresh, threads, np.minimum(self.first[pieces], threads))
+        last = np.where(fresh, threads, np.maximum(self.last[pieces], threads))
+        # Accesses come in order of thread, and of equal indices the last assignment stays.
+        self.first[pieces[::-1].ravel()] = first[::-1].ravel()
+        self.last[pieces.ravel()] = last.ravel()
+        self.time[pieces] = time
+
+    def split(self, parts: int) -> None:
+        self.time, self.first, self.last = (
+            np.repeat(x, parts) for x in (self.time, self.first, self.last)
+        )
 
 
 class Shadow:
@@ -46,66 +70,58 @@ class Shadow:
         self.region = region
         self.clock = clock
         self.piece = 16
-        pieces = region.data.size // self.piece
-        self.write_time, self.read_time = np.zeros((2, pieces), np.int32)
-        # Readers since the last block barrier, as a range: if its two ends are in order with a
-        # later writer then they are in its warp, and so is every reader between them.
-        self.writer, self.first_reader, self.last_reader = np.zeros((3, pieces), np.int16)
+        count = region.data.size // self.piece
+        self.visits = {"read": _Visits("read", count), "write": _Visits("written", count)}
 
-    def read(self, starts: Array, size: int, blocks: Array, threads: Array, time: int) -> None:
-        pieces, blocks, threads = self._pieces(starts, size), blocks[:, None], threads[:, None]
-        written = self.write_time[pieces]
-        self._refuse(written == _NEVER, "is read before anything was written to it", pieces)
-        self._after_write(pieces, written, blocks, threads, "read")
-        fresh = self.read_time[pieces] <= self.clock.block_synced[blocks]
-        first = np.where(fresh, threads, np.minimum(self.first_reader[pieces], threads))
-        last = np.where(fresh, threads, np.maximum(self.last_reader[pieces], threads))
-        # Accesses come in order of thread, and of equal indices the last assignment stays.
-        self.first_reader[pieces[::-1].ravel()] = first[::-1].ravel()
-        self.last_reader[pieces.ravel()] = last.ravel()
-        self.read_time[pieces] = time
-
-    def write(
-        self, starts: Array, size: int, blocks: Array, threads: Array, time: int, *, later: bool
+    def access(
+        self, kind: str, starts: Array, size: int, blocks: Array, threads: Array, time: int
     ) -> None:
-        """Records a write. With `later` it is an asynchronous one, which `land` completes."""
+        """Checks and records a "read", "write" or "atomic", or a write that `land`s "later"."""
         pieces, blocks, threads = self._pieces(starts, size), blocks[:, None], threads[:, None]
-        self._after_write(pieces, self.write_time[pieces], blocks, threads, "written")
-        read = self.read_time[pieces]
-        for reader in (self.first_reader[pieces], self.last_reader[pieces]):
-            racing = self.clock.unordered(read, reader, blocks, threads)
-            self._race(racing, pieces, "written", "read", reader, read)
-        self.writer[pieces] = threads
-        self.write_time[pieces] = _IN_FLIGHT if later else time
-        rival = self.writer[pieces]
-        self._race(rival != threads, pieces, "written", "written", rival, np.full_like(read, time))
+        verb, writes = "read" if kind == "read" else "written", self.visits["write"]
+        written = writes.time[pieces]
+        early = f"is {verb} before the asynchronous copy into it was waited for"
+        self._refuse(written == _IN_FLIGHT, early, pieces)
+        if kind in ("read", "atomic"):
+            self._refuse(written == _NEVER, "is read before anything was written to it", pieces)
+        # Reads do not race with each other, and nor do atomics.
+        for other, visits in self.visits.items():
+            if other != kind or kind == "write":
+                self._check(visits, verb, pieces, blocks, threads)
+        if kind in ("write", "later"):
+            writes.add(pieces, threads, time, True)
+            self._check(writes, verb, pieces, blocks, threads)  # two threads in this one access
+            if kind == "later":
+                writes.time[pieces] = _IN_FLIGHT
+            return
+        if kind not in self.visits:
+            self.visits[kind] = _Visits("written", len(writes.time))
+        visits = self.visits[kind]
+        visits.add(pieces, threads, time, visits.time[pieces] <= self.clock.block_synced[blocks])
 
     def land(self, starts: Array, size: int, time: int) -> None:
         pieces = self._pieces(starts, size)
-        self.write_time[pieces] = time
+        self.visits["write"].time[pieces] = time
 
-    def _after_write(
-        self, pieces: Array, written: Array, blocks: Array, threads: Array, verb: str
+    def _check(
+        self, visits: _Visits, verb: str, pieces: Array, blocks: Array, threads: Array
     ) -> None:
-        early = f"is {verb} before the asynchronous copy into it was waited for"
-        self._refuse(written == _IN_FLIGHT, early, pieces)
-        writer = self.writer[pieces]
-        racing = self.clock.unordered(written, writer, blocks, threads)
-        self._race(racing, pieces, verb, "written", writer, written)
-
-    def _race(
-        self, racing: Array, pieces: Array, verb: str, past: str, other: Array, time: Array
-    ) -> None:
-        if racing.any():
-            at = np.unravel_index(racing.argmax(), racing.shape)
-            warp, lane = divmod(int(other[at]), self.clock.lanes)
-            where = self.clock.locations[time[at]]
-            self._refuse(
-                racing,
-                f"is in a race: it is {verb} here and was {past} by warp {warp}, lane {lane}",
-                pieces,
-                f"The other access:\n  {where}\nPut cm.barrier() between the two.",
-            )
+        time = visits.time[pieces]
+        if not (time > self.clock.block_synced[blocks]).any():
+            return
+        for other in (visits.first[pieces], visits.last[pieces]):
+            racing = self.clock.unordered(time, other, blocks, threads)
+            if racing.any():
+                at = np.unravel_index(racing.argmax(), racing.shape)
+                warp, lane = divmod(int(other[at]), self.clock.lanes)
+                what = f"is in a race: it is {verb} here and was {visits.past} by warp {warp}, lane {lane}"
+                where = self.clock.locations[time[at]]
+                self._refuse(
+                    racing,
+                    what,
+                    pieces,
+                    f"The other access:\n  {where}\nPut cm.barrier() between the two.",
+                )
 
     def _refuse(self, wrong: Array, what: str, pieces: Array, hint: str | None = None) -> None:
         if wrong.any():
@@ -116,7 +132,7 @@ class Shadow:
     def _pieces(self, starts: Array, size: int) -> Array:
         finer = math.gcd(self.piece, size, int(np.bitwise_or.reduce(starts)))
         if finer < self.piece:
-            for name in ("write_time", "read_time", "writer", "first_reader", "last_reader"):
-                setattr(self, name, np.repeat(getattr(self, name), self.piece // finer))
+            for visits in self.visits.values():
+                visits.split(self.piece // finer)
             self.piece = finer
         return starts[:, None] // self.piece + np.arange(size // self.piece)

@@ -37,10 +37,6 @@ class _Emitter:
         self.shared, shared_bytes = kernel.shared_layout()
         self.bases: dict[int, str] = {}  # the address of each global memory
         self.sums: dict[int, tuple[ir.Operand, int]] = {}  # values that are another plus a constant
-        self.terms: dict[
-            int, list[ir.Operand]
-        ] = {}  # of other sums, the one from outside a loop first
-        self.depths: dict[int, int] = {}  # how many loops enclose each computed value
         self.loops: list[dict[str, str]] = []  # where each kind of jump goes
         if shared_bytes:
             self.w.globals.append(".extern .shared .align 128 .b8 shared_memory[];")
@@ -84,14 +80,9 @@ class _Emitter:
             getattr(self, f"_{op.op}")(op)
 
     def _compute(self, op: ops.Compute) -> None:
-        self.depths[op.out.id] = len(self.loops)
-        if op.opcode == "add" and op.out.dtype is self.kernel.index:
-            if isinstance(op.args[1], ir.Const):
-                self.sums[op.out.id] = op.args[0], op.args[1].number
-            else:
-                self.terms[op.out.id] = sorted(
-                    op.args, key=lambda x: self.depths.get(getattr(x, "id", -1), 0)
-                )
+        is_sum = op.opcode == "add" and op.out.dtype is self.kernel.index
+        if is_sum and isinstance(op.args[1], ir.Const):
+            self.sums[op.out.id] = op.args[0], op.args[1].number
         arithmetic.compute(self.w, op, self.architecture.number)
 
     def _position(self, op: ops.Position) -> None:
@@ -126,10 +117,7 @@ class _Emitter:
         if not fold or abs(constant * size) >= _LARGEST_DISPLACEMENT:
             rest, constant = offset, 0
         if memory.space == "shared":
-            # Term by term, so that ptxas can keep the scaled part that a loop does not change.
-            register = self.shared_base
-            for term in self.terms.get(getattr(rest, "id", -1), [rest]):
-                register = w.result("mad.lo.s32", self.word(term), size, register)
+            register = w.result("mad.lo.s32", self.word(rest), size, self.shared_base)
             return register, constant * size + self.shared[memory]
         opcode = "mad.wide.s32" if rest.dtype.bits == 32 else "mad.lo.s64"
         return w.result(

@@ -12,9 +12,17 @@ _USUAL_MULTIPROCESSORS = 108
 
 # Rows, columns and warps, largest first. With matrix units a warp takes at most 64x64 cells, which
 # is half of its registers. Plain multiply-adds need more for their operands, as does f64.
-_TILES = [(128, 256, 8), (128, 128, 4), (64, 128, 4), (64, 64, 4), (32, 64, 2), (32, 32, 2)]
-_SMALL_WARP_TILES = [(128, 128, 8), (64, 64, 4), (32, 64, 2), (32, 32, 2)]
-_F64_TILES = [(64, 64, 4), (32, 32, 2)]
+_TILES = [
+    (128, 256, 8),
+    (128, 128, 4),
+    (64, 128, 4),
+    (64, 64, 4),
+    (32, 64, 2),
+    (32, 32, 2),
+    (16, 8, 1),
+]
+_SMALL_WARP_TILES = [(128, 128, 8), (64, 64, 4), (32, 64, 2), (32, 32, 2), (16, 8, 1)]
+_F64_TILES = [(64, 64, 4), (32, 32, 2), (16, 8, 1)]
 
 
 def matmul_schedule(target: cm.Target, problem: MatmulProblem, asynchronous: bool) -> Schedule:
@@ -40,4 +48,8 @@ def matmul_schedule(target: cm.Target, problem: MatmulProblem, asynchronous: boo
     row_bytes = 128 if direct and 3 * (rows + cols) * 128 <= room else 64
     stages = min(room // ((rows + cols) * row_bytes), 4) if asynchronous and problem.aligned else 1
     depth = max(row_bytes // itemsize, spec.k if spec else 1)
+    if problem.k <= (
+        shallow := spec.k if spec else 4
+    ):  # one instruction deep: nothing to fetch ahead
+        depth, stages = shallow, 1
     return Schedule(cm.Shape(rows, cols, depth), warps, stages)

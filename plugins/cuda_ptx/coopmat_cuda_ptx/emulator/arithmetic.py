@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from coopmat.ir.fused import fma
 from coopmat_cuda_ptx.emulator import floats
 from coopmat_cuda_ptx.emulator.decoder import Action, Decoder, Instruction, Machine
 from coopmat_cuda_ptx.emulator.scalars import BITS, FLOATS, INTEGERS, SIGNED, TYPES, WORDS, Array
@@ -36,8 +37,8 @@ _FLOAT: dict[str, tuple[int, Function, tuple[str, ...]]] = {
     "add": (2, np.add, ("rn", "")),
     "sub": (2, np.subtract, ("rn", "")),
     "mul": (2, np.multiply, ("rn", "")),
-    "fma": (3, floats.fma, ("rn",)),
-    "mad": (3, floats.fma, ("rn",)),
+    "fma": (3, fma, ("rn",)),
+    "mad": (3, fma, ("rn",)),
     "div": (2, np.divide, ("rn", "full", "approx")),
     "rcp": (1, np.reciprocal, ("rn", "approx")),
     "sqrt": (1, np.sqrt, ("rn", "approx")),
