@@ -88,7 +88,8 @@ class DType:
             return np.dtype(self.numpy_name)
         import ml_dtypes  # slow to import, and most programs use no narrow type
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.numpy_name))
+        return narrow
 
     def holds(self, other: DType) -> bool:
         """Whether every value of `other` is also a value of this type."""

@@ -97,7 +97,7 @@ def stand_in(
         b=b,
         acc=acc,
         layouts={role: layout(role) for role in Role},
-        scales=scale and Scales(dtype=scale, count=count, layouts=layouts),
+        scales=Scales(dtype=scale, count=count, layouts=layouts) if scale else None,
         native=False,
         numerics=base.numerics,
     )

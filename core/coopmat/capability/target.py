@@ -38,6 +38,7 @@ class Target(BaseModel):
     features: tuple[Feature, ...] = ()
     # Types that it can neither store nor compute in. A kernel that needs one is refused.
     missing_types: tuple[DType, ...] = ()
+    flushes_subnormals: bool = False  # arithmetic in f32 and f64 may take or give them as zero
 
     @model_validator(mode="after")
     def _table_is_consistent(self) -> Target:

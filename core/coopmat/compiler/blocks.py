@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from coopmat.capability import MmaSpec
 from coopmat.compiler import opaque
-from coopmat.compiler.homes import Registers, warp_corner
+from coopmat.compiler.homes import Home, Registers, warp_corner
+from coopmat.dtypes import DType
 from coopmat.ir import Expr, Memory, Scalar, Window, ops, walk
 from coopmat.layout import Role, Swizzle, Tiling, cdiv
 
@@ -65,7 +66,7 @@ class Piece(NamedTuple):
     width: int
     mine: Expr  # false if the tile has run out before this thread's turn
     guard: Expr  # the masks for reading the source
-    count: Expr
+    valid: Expr
 
 
 # A piece that has been loaded: its `to`, its value and its `mine`.
@@ -171,18 +172,16 @@ def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
     tiling = Tiling.over_block(spec.layout(Role.ACC), op.acc.rows, op.acc.cols, b.warps)
     with b.retiled(home, tiling) as acc:
         (top, left), (rows, cols) = warp_corner(b, tiling), tiling.warp_shape
-        views = b.window(op.a).cut(op.acc.rows, op.depth), b.window(op.b).cut(op.depth, op.acc.cols)
+        lhs = b.window(op.a).cut(op.acc.rows, op.depth).shifted(top, 0)
+        rhs = b.window(op.b).cut(op.depth, op.acc.cols).shifted(0, left)
+
+        def loaded(role: Role, dtype: DType, view: Window, *shape: int) -> Home:
+            wanted = Tiling.covering(spec.layout(role), shape[0], shape[1]).holding(dtype)
+            operand = b.temporary(role, shape[0], shape[1], dtype, wanted)
+            b.load_fragment(operand, view, b.expr(0, dtype))
+            return operand
+
         for k in range(0, op.depth, spec.k):
-            operands = []
-            for role, dtype, view, corner, shape in zip(
-                (Role.A, Role.B),
-                op.dtypes,
-                views,
-                ((top, k), (k, left)),
-                ((rows, spec.k), (spec.k, cols)),
-            ):
-                wanted = Tiling.covering(spec.layout(role), *shape).holding(dtype)
-                operand = b.temporary(role, *shape, dtype, wanted)
-                b.load_fragment(operand, view.shifted(*corner), b.expr(0, dtype))
-                operands.append(operand)
-            b.execute(spec, operands[0], operands[1], acc)
+            x = loaded(Role.A, op.dtypes[0], lhs.shifted(0, k), rows, spec.k)
+            y = loaded(Role.B, op.dtypes[1], rhs.shifted(k, 0), spec.k, cols)
+            b.execute(spec, x, y, acc)

@@ -161,7 +161,8 @@ def _join(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
 def _shl(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
     if y.constant is None or not 0 <= y.constant < x.dtype.bits - 1:
         return None
-    return x * (1 << y.constant)
+    factor: int = 1 << y.constant
+    return x * factor
 
 
 def _shr(b: Optimizer, x: Expr, y: Expr) -> Expr | None:

@@ -72,7 +72,8 @@ class Legalizer(Optimizer):
                 inside += term
         if self.facts(inside).bits & constant:
             inside, constant = inside + constant, 0
-        moved, flip = swizzle(inside), swizzle(constant)
+        moved: Expr = swizzle(inside)
+        flip: int = swizzle(constant)
         clash = flip & self.facts(moved).bits
         return periods + (moved ^ clash) + (flip ^ clash)
 

@@ -59,14 +59,15 @@ def lower(
 def _refuse_missing_types(kernel: ir.Kernel, target: Target) -> None:
     params = [param if isinstance(param, Memory) else param.value for param in kernel.params]
     places = [(op.location, walk.results(op) + walk.uses(op)) for op in walk.walk(kernel.body)]
-    for location, entities in (*places, (None, params)):
+    places.append((None, [*params]))
+    for location, entities in places:
         for entity in entities:
             if entity.dtype in target.missing_types:
                 raise UnsupportedError(
                     f"{kernel.name} needs {entity.dtype}, which {target} lacks",
                     location,
-                    "Use 32-bit types. cm.sin, cm.cos and cm.pow compute in f64. Arithmetic that "
-                    "mixes i32 with u32 needs i64, as does an array of 2**30 elements or more.",
+                    "Use 32-bit types. Arithmetic that mixes i32 with u32 needs i64, "
+                    "and so does an array of 2**30 elements or more.",
                 )
 
 
@@ -248,25 +249,23 @@ class Lowering(Legalizer):
             case ops.Write():
                 self.write(self.get_storage(op.variable), get(op.value))
             case ops.Load(out=out):
-                at = self.get_storage(op.memory), get(op.offset)
-                masks = get(op.guard), get(op.fill), op.count and get(op.count)
-                self.bind(out, self.load(*at, out.width, *masks))
+                memory, count = self.get_storage(op.memory), get(op.count) if op.count else None
+                at, guard, fill = get(op.offset), get(op.guard), get(op.fill)
+                self.bind(out, self.load(memory, at, out.width, guard, fill, count))
             case ops.Store():
-                at = self.get_storage(op.memory), get(op.offset)
-                self.store(*at, get(op.value), get(op.guard), op.count and get(op.count))
+                memory, count = self.get_storage(op.memory), get(op.count) if op.count else None
+                self.store(memory, get(op.offset), get(op.value), get(op.guard), count)
             case ops.Shuffle():
                 self.bind(op.out, self.shuffle(get(op.value), get(op.lane)))
             case ops.LoadMatrix(out=out):
-                at, count = (
-                    (self.get_storage(op.memory), get(op.offset)),
-                    out.width * out.dtype.itemsize // 4,
-                )
-                self.bind(
-                    out, matrix_moves.load_matrix(self, *at, get(op.guard), count, op.transposed)
-                )
+                memory, matrices = self.get_storage(op.memory), out.width * out.dtype.itemsize // 4
+                rows = memory, get(op.offset), get(op.guard)
+                self.bind(out, matrix_moves.load_matrix(self, *rows, matrices, op.transposed))
             case ops.StoreMatrix():
-                at = self.get_storage(op.memory), get(op.offset)
-                matrix_moves.store_matrix(self, *at, get(op.value), get(op.guard), op.transposed)
+                memory, at = self.get_storage(op.memory), get(op.offset)
+                matrix_moves.store_matrix(
+                    self, memory, at, get(op.value), get(op.guard), op.transposed
+                )
             case ops.Barrier():
                 self.barrier(op.scope)
             case ops.If():

@@ -82,7 +82,7 @@ class Placement:
                 f"{spec.instruction} computes {spec.a}*{spec.b}+{spec.acc}, "
                 f"not {types[0]}*{types[1]}+{acc.dtype}",
                 op.location,
-                "Give the fragments those types with dtype=, or pass a Shape to let coopmat choose.",
+                "Give fragments those types with dtype=, or pass a Shape to let coopmat choose.",
             )
         return spec
 
@@ -141,7 +141,7 @@ class Placement:
         return unit[-1] if unit else self._axes.get(strides)
 
     def _place(self, fragment: Fragment, tiling: Tiling) -> None:
-        """Gives a fragment that tiling unless it has one, or a known layout if it must have that."""
+        """Gives a fragment that tiling unless it has one. It is revealed if it has to be."""
         first = self.tilings.setdefault(fragment, tiling.holding(fragment.dtype))
         hidden = first.atom.opaque
         if hidden and not hidden.storable and (fragment in self._read_out or first != tiling):

@@ -36,7 +36,8 @@ def relayout(b: Lowering, fragment: Fragment, atoms: Atoms, old: Tiling, new: Ti
     rows, cols = map(max, old.atom.shape, new.atom.shape)
     before, after = (Tiling.covering(tiling.atom, rows, cols) for tiling in (old, new))
     source, wanted = old.atom.grown(rows, cols), new.atom.grown(rows, cols)
-    padding, result = next(iter(atoms.values())), {}
+    padding = next(iter(atoms.values()))
+    result: Atoms = {}
     for top, left in Tiling.covering(wanted, *new.warp_shape).corners():
         given = {(r, c): atoms.get((top + r, left + c), padding) for r, c in before.corners()}
         if _is_shuffle(source, wanted):

@@ -125,7 +125,7 @@ class Expr:
 
 
 Scalar = Expr | int | float
-SCALARS = (Expr, int, float, np.number, np.bool_)
+SCALARS: tuple[Any, ...] = (Expr, int, float, np.number, np.bool_)
 
 
 @functools.cache
@@ -195,7 +195,7 @@ class Builder:
         return self.define(ops.Compute, dtype, width, opcode, args, picks)
 
     def expr(self, item: Scalar | Operand, dtype: DType | None = None, width: int = 1) -> Expr:
-        """`item` as an `Expr`: converted to `dtype`, and repeated if it is narrower than `width`."""
+        """`item` as an `Expr`: converted to `dtype`, and a scalar repeated to `width`."""
         if isinstance(item, Value | Const):
             item = Expr(self, item)
         if not isinstance(item, Expr):

@@ -100,6 +100,6 @@ class _Printer:
             picks = f" {list(op.picks)}" if op.picks else ""
             return f"{defined} = {op.opcode} {', '.join(map(self.text, op.args))}{picks}"
         fields = [(name, getattr(op, name)) for name in op.traits.binds]
-        fields += [(name, getattr(op, name)) for name in walk.operand_fields(type(op))]
+        fields += [(name, getattr(op, name)) for name in walk.operand_fields(op)]
         shown = ", ".join(f"{name}={self.text(item)}" for name, item in fields if item is not None)
         return f"{defined}{' = ' if defined else ''}{op.op} {shown}".rstrip()

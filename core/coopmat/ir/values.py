@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import field
 from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
 
 import numpy as np
@@ -17,7 +18,7 @@ T = TypeVar("T")
 Positive = Annotated[int, Field(ge=1)]
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def node(cls: type[T]) -> type[T]:
     """Makes a frozen, slotted pydantic dataclass. Its validator is built on first use."""
     config = ConfigDict(defer_build=True, extra="forbid")

@@ -12,16 +12,20 @@ Entity = Value | Variable | Memory | Fragment
 _ENTITIES = frozenset({Value, Variable, Memory, Fragment})
 
 
+def operand_fields(op: Any) -> tuple[str, ...]:
+    """The fields of an op that are neither what it defines nor its regions."""
+    return _operand_fields(op.__class__)
+
+
 @functools.cache
-def operand_fields(kind: Any) -> tuple[str, ...]:
-    """The fields of a kind of op that are neither what it defines nor its regions."""
+def _operand_fields(kind: Any) -> tuple[str, ...]:
     skipped = {"op", "location", *kind.traits.results, *kind.traits.binds, *kind.traits.regions}
     return tuple(field.name for field in dataclasses.fields(kind) if field.name not in skipped)
 
 
 def uses(op: AnyOp) -> list[Entity]:
     """Everything that `op` names outside its regions, whether it reads or writes it."""
-    return _entities([getattr(op, name) for name in operand_fields(type(op))])
+    return _entities([getattr(op, name) for name in operand_fields(op)])
 
 
 def results(op: AnyOp) -> list[Entity]:

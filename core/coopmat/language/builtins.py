@@ -34,7 +34,8 @@ def kernel_print(*items: Any, sep: str = " ") -> None:
     parts: list[Any] = []
     for position, item in enumerate(items):
         parts += [sep] * (position > 0) + (list(item) if isinstance(item, Text) else [item])
-    b, shown = current(), []
+    b = current()
+    shown: list[Any] = []
     for part in parts:
         if not isinstance(part, Expr):
             shown.append(str(part))

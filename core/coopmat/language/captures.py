@@ -12,7 +12,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,14 +61,14 @@ class _Identity:
         return id(self.item)
 
 
-def token(item: Any, describe: Describe) -> Hashable:
+def token(item: Any, describe: Describe) -> object:
     """What must stay equal for a trace that saw `item` to hold. Its contents are other reads."""
     kind = type(item)
     if isinstance(item, _ATOMS):
         return kind, item
     if kind is types.FunctionType:
         # A lambda made anew for each call is the same lambda, but a library's is never read.
-        return item if is_library(item.__module__) else item.__code__  # type: ignore[no-any-return]
+        return item if is_library(item.__module__) else item.__code__
     if isinstance(item, _INEXACT):
         return kind, repr(item)  # tells -0 from 0, and makes NaN equal NaN
     if isinstance(item, tuple | list):
@@ -78,7 +78,7 @@ def token(item: Any, describe: Describe) -> Hashable:
     if kind in (types.MethodType, functools.partial):
         return kind
     if kind is types.ModuleType:
-        return item  # type: ignore[no-any-return]
+        return item
     return describe(item) or _Identity(item)
 
 
@@ -87,7 +87,7 @@ class Captures:
         self._describe = describe
         self._values = list(roots)
         self._reads: list[tuple[int, Step, Any]] = []
-        self._tokens: list[Hashable] = []
+        self._tokens: list[object] = []
         self._by_read: dict[tuple[int, Step, Any], int] = {}
         self._by_identity: dict[int, int] = {}
         self._twins: list[tuple[int, int]] = []

@@ -1,4 +1,4 @@
-"""Evaluates expressions. Most are plain Python: run-time values write IR through their operators."""
+"""Evaluates expressions, mostly as plain Python: run-time values write IR by their operators."""
 
 from __future__ import annotations
 

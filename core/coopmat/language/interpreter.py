@@ -61,7 +61,7 @@ class Interpreter(Executor):
         if kind is types.FunctionType and _is_kernel_code(function):
             return self._call_source(function, args, kwargs)
         if kind is dtypes.DType:
-            return cast(*args, function, **kwargs)
+            return cast(args[0], function, **kwargs)
         if kind is functools.partial:
             inner, first, keywords = (
                 read(function, getattr, x) for x in ("func", "args", "keywords")
@@ -78,7 +78,7 @@ class Interpreter(Executor):
             return self.call(read(function, getattr, "__call__"), *args, **kwargs)
         if is_run_time(args) and isinstance(function, Hashable):
             if isinstance(function, type) and issubclass(function, np.generic):
-                return cast(*args, function)
+                return cast(args[0], dtypes.as_dtype(function))
             function = REPLACEMENTS.get(function, function)
         return function(*args, **kwargs)
 

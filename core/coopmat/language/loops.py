@@ -127,7 +127,7 @@ class tiles(RunTimeLoop):
 
 
 class pipeline(RunTimeLoop):
-    """Loops over pairs of tiles: m x k along the first rows of `a`, k x n down those columns of `b`.
+    """Loops over pairs of tiles: m x k along the top of `a`, and k x n down the left of `b`.
 
     The whole block takes part. Tiles are read-only, last one iteration, and are zero past the
     edges of `a` and `b`. The target fetches them ahead where it can.

@@ -129,7 +129,7 @@ def store_matrix(
     b, (offset, guard, width) = current(), _matrix_rows(row, count, transposed)
     if len(registers) != width:
         raise KernelError(
-            f"{count} matrices of {row.dtype} take {width} numbers from a lane, not {len(registers)}"
+            f"{count} matrices of {row.dtype} take {width} numbers a lane, not {len(registers)}"
         )
     value = b.pick([b.expr(x, row.dtype) for x in registers])
     b.emit(ops.StoreMatrix, row.writable().memory, offset, value, guard, bool(transposed))
@@ -171,7 +171,7 @@ def _vector(registers: Any, layout: Layout, dtype: DType) -> Expr:
     b, width = current(), layout.elements_per_lane
     if not isinstance(registers, list | tuple | Expr):
         raise KernelError(f"a lane's registers are a list of numbers, not {registers!r}")
-    given = b.pick([b.expr(x, dtype) for x in registers])
+    given = b.pick([b.expr(x, dtype) for x in registers])  # type: ignore[union-attr]
     if given.width > width or any(layout.element_cells[given.width :]):
         raise KernelError(f"each lane holds {width} elements of this matrix, not {given.width}")
     return b.pick([given], [min(i, given.width - 1) for i in range(width)])
@@ -191,7 +191,7 @@ def _given_back(numbers: list[Expr], out: Any) -> Any:
 
 
 # What stands in for the methods of `MmaSpec` inside a kernel.
-METHODS = {
+METHODS: dict[Any, Any] = {
     MmaSpec.execute: execute_registers,
     MmaSpec.load_matrix: load_matrix,
     MmaSpec.store_matrix: store_matrix,

@@ -18,11 +18,9 @@ from coopmat.ir import Expr
 from coopmat.ir.opcodes import Opcode
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment, combine
+from coopmat.language.without_f64 import LN2_HEAD, LN2_TAIL, logarithm_times, quarter_turns
 
-# ln 2 and pi / 2 in parts. The leading ones are short, so that their multiples are exact.
-_LN2_HEAD = 0.693145751953125
-_LN2_TAIL = 1.4286068203094172e-06
-_HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
+_HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)  # in parts
 _LARGEST_ANGLE = 2.0**40
 
 
@@ -133,7 +131,7 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
     """`m` and `n` such that exp(x) = (1 + m) * 2 ** n."""
     x = _clamped(x, math.log(2))
     n = rint(x * (1 / math.log(2)))
-    return _expm1_near_zero(fma(n, -_LN2_TAIL, fma(n, -_LN2_HEAD, x))), n
+    return _expm1_near_zero(fma(n, -LN2_TAIL, fma(n, -LN2_HEAD, x))), n
 
 
 @_elementwise
@@ -148,29 +146,44 @@ def exp2(x: Any) -> Expr:
     return _scaled(_expm1_near_zero((x - rint(x)) * math.log(2)) + 1, rint(x))
 
 
-def _logarithm(x: Expr, finish: Callable[[Expr, Expr], Any]) -> Any:
-    """`finish(n, ln(m))` where x = m * 2 ** n, and m lies between the roots of 1/2 and 2."""
+def _doublings(x: Expr) -> tuple[Expr, Expr]:
+    """`n` and `m` such that x = m * 2 ** n, and m lies between the roots of 1/2 and 2."""
     dtype, b = x.dtype, x.builder
     bits, integer = dtype.fraction_bits, i64 if dtype is f64 else i32
     subnormal = x < 2.0 ** (1 - dtype.bias)
     code = where(subnormal, x * 2.0**bits, x).bitcast(integer)
     n = code - b.expr(math.sqrt(0.5), dtype).bitcast(integer) >> bits
-    m = (code - (n << bits)).bitcast(dtype)
+    return (n - where(subnormal, bits, 0)).to(dtype), (code - (n << bits)).bitcast(dtype)
+
+
+def _logarithm(x: Expr, finish: Callable[[Expr, Expr], Any]) -> Any:
+    """`finish(n, ln(m))`, for the parts that `_doublings` gives."""
+    n, m = _doublings(x)
     s = (m - 1) / (m + 1)
     ln_m = fma(s * s * s, _polynomial(s * s, [2 / (2 * i + 3) for i in _terms(x, 4, 10)]), 2 * s)
-    result = finish((n - where(subnormal, bits, 0)).to(dtype), ln_m)
+    result = finish(n, ln_m)
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
 
 @_elementwise
 def log(x: Any) -> Any:
     """The natural logarithm."""
-    return _logarithm(_real(x), lambda n, ln_m: fma(n, _LN2_HEAD, fma(n, _LN2_TAIL, ln_m)))
+    return _logarithm(_real(x), lambda n, ln_m: fma(n, LN2_HEAD, fma(n, LN2_TAIL, ln_m)))
 
 
 @_elementwise
 def log2(x: Any) -> Any:
     return _logarithm(_real(x), lambda n, ln_m: fma(ln_m, 1 / math.log(2), n))
+
+
+def _power(size: Expr, power: Expr) -> Any:
+    rough = power * log(size)
+    if size.dtype is f64:
+        return exp(rough)
+    head, tail = logarithm_times(*_doublings(size), power)
+    n = rint(rough * (1 / math.log(2)))
+    fine = _expm1_near_zero((head - n * LN2_HEAD) + (tail - n * LN2_TAIL)) + 1
+    return where(abs(rough) < 105, _scaled(fine, n), exp(rough))
 
 
 @_elementwise
@@ -183,11 +196,13 @@ def pow(x: Any, y: Any) -> Any:
             result, square = result * square if abs(y) >> bit & 1 else result, square * square
         return result if y >= 0 else 1 / result
     dtype = b.meet(x, y, 0.0)
-    base, power = b.expr(x, f64), b.expr(y, f64)  # the logarithm's error grows with the power
-    size = where((abs(base) == 1) | (power == 0), 1.0, exp(power * log(abs(base)))).to(f64)
+    # The logarithm's error grows with the power.
+    real, bits = (dtype, i32) if f64 in b.target.missing_types else (f64, i64)
+    base, power = b.expr(x, real), b.expr(y, real)
+    size = where((abs(base) == 1) | (power == 0), 1.0, _power(abs(base), power)).to(real)
     whole = trunc(power) == power
     odd = whole & (trunc(power / 2) != power / 2)
-    signed = where(odd & (base.bitcast(i64) < 0), -size, size)
+    signed = where(odd & (base.bitcast(bits) < 0), -size, size)
     return where((base < 0) & ~whole & ~isinf(base), math.nan, signed).to(dtype)
 
 
@@ -236,7 +251,7 @@ def _erfc_fit(degree: int) -> list[float]:
         / count
         for k in range(count)
     ]
-    return np.polynomial.chebyshev.cheb2poly(series).tolist()  # type: ignore[no-any-return]
+    return np.polynomial.chebyshev.cheb2poly(series).tolist()
 
 
 def _erfc_of_size(x: Expr) -> Any:
@@ -260,15 +275,25 @@ def gelu(x: Any) -> Any:
     """`x` times the normal distribution function of `x`: the exact form, not the tanh one."""
     x = _real(x)
     tail = 0.5 * _erfc_of_size(x * math.sqrt(0.5))
-    return where(x == -math.inf, -0.0, x * where(x < 0, tail, 1 - tail))
+    share = where(x < 0, tail, 1 - tail)
+    if x.dtype is f64:  # the fit is at its worst near zero, where erf has a series
+        share = where(abs(x) < 0.7, fma(erf(x * math.sqrt(0.5)), 0.5, 0.5), share)
+    return where(x == -math.inf, -0.0, x * share)
 
 
-def _sine(x: Expr, quarter_turns: int) -> Any:
+def _reduced(x: Expr) -> tuple[Expr, Expr]:
+    if f64 in current().target.missing_types and x.dtype is not f64:
+        return quarter_turns(x)
     angle = x.to(f64)  # f32 has too few digits to take whole turns away
     turns = rint(angle * (2 / math.pi))
     for part in _HALF_PI:
         angle = fma(turns, -part, angle)
-    r, quadrant = angle.to(x.dtype), turns.to(i64) + quarter_turns
+    return angle.to(x.dtype), turns.to(i64)
+
+
+def _sine(x: Expr, more_turns: int) -> Any:
+    r, quadrant = _reduced(x)
+    quadrant += more_turns
     odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in _terms(x, 6, 10)] for k in (1, 0))
     size = where(quadrant & 1, _polynomial(r * r, even), r * _polynomial(r * r, odd))
     return where(abs(x) <= _LARGEST_ANGLE, where(quadrant & 2, -size, size), math.nan)

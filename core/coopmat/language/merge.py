@@ -67,7 +67,7 @@ class Snapshot:
             if resized and identity not in self._frames:
                 raise KernelError(
                     f"a {type(container).__name__} changes size inside a run-time branch or loop",
-                    hint="It exists only at compile time. Loop with cm.unroll(), or build it first.",
+                    hint="It exists only at compile time. Use cm.unroll(), or build it first.",
                 )
             if not isinstance(container, set):
                 items = enumerate(container) if is_list else container.items()

@@ -17,7 +17,11 @@ def convert(value: Any, dtype: DType, saturate: bool = False) -> Expr:
     b = current()
     if not saturate:
         return b.expr(value, dtype)
-    value = b.expr(value)
+    return _saturated(b.expr(value), dtype)
+
+
+def _saturated(value: Expr, dtype: DType) -> Expr:
+    b = value.builder
     if value.dtype.is_float and dtype.is_float:  # even a wider type has an infinity to keep out of
         value = value.to(dtype) if dtype is dtypes.f64 else value
         return b.min(b.max(value, dtype.min), dtype.max).to(dtype)

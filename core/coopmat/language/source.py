@@ -56,7 +56,7 @@ def _encloses(node: FunctionNode, code: CodeType) -> bool:
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     spans = [p for p in code.co_positions() if p[3] and p[2] != p[3]]
-    return all(start <= (line, col) and (last, stop) <= end for line, last, col, stop in spans)  # type: ignore[operator]
+    return all(start <= (line, col) and (last, stop) <= end for line, last, col, stop in spans)
 
 
 def _was_edited(code: CodeType, text: str) -> bool:

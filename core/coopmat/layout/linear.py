@@ -56,7 +56,7 @@ class Layout(BaseModel):
 
     @staticmethod
     def hidden(opaque: Opaque, lanes: int, elements: int) -> Layout:
-        """A layout that the vendor hides. It is scrambled, so that code which relies on it fails."""
+        """A layout that the vendor hides. It is scrambled, so that relying on it fails."""
         rows, cols = opaque.shape.of(opaque.role)
         bases = [*steps(0, 1, rows), *steps(1, 1, cols)]
         random.Random(repr(opaque)).shuffle(bases)

@@ -23,7 +23,7 @@ def matmul(
     types: Const,
     epilogue: Const,
 ) -> None:
-    """`out = epilogue(alpha * a @ b + beta * c)`. Any of c, alpha, beta and epilogue may be None."""
+    """`out = epilogue(alpha * a @ b + beta * c)`. c, alpha, beta and epilogue may be None."""
 
     def finish(x: Any, row: Any, col: Any) -> Any:
         row, col, x = top + row, left + col, cast(x, types.scaled)
@@ -33,7 +33,7 @@ def matmul(
             x += cast(c[*batch, row, col], types.scaled) * (1 if beta is None else beta)
         return x if epilogue is None else epilogue(*(x, row, col, tuple(batch))[: types.arity])
 
-    for *batch, top, left in tiles(out.shape, tile):  # noqa: B007 (finish reads them)
+    for *batch, top, left in tiles(out.shape, tile):
         acc = Fragment.full(Role.ACC, tile, 0, types.acc)
         for a_tile, b_tile in pipeline(a[*batch, top:, :], b[*batch, :, left:], tile=tile):
             block_mma(a_tile, b_tile, acc, types.operands)

@@ -34,8 +34,9 @@ class Operands(NamedTuple):
 class Plan:
     def __init__(self, given: Operands, types: Types, target: Target, workers: int | None) -> None:
         a, b, out, c = given[:4]
-        layouts = [(x.shape, x.strides) for x in (a, b, out)]
-        views = kernel_views(*layouts, None if c is None else (c.shape, c.strides), not types.arity)  # type: ignore[call-arg]
+        first, second, result = ((x.shape, x.strides) for x in (a, b, out))
+        added = None if c is None else (c.shape, c.strides)
+        views = kernel_views(first, second, result, added, not types.arity)
         if views.swapped:
             a, b, types = b, a, types._replace(operands=(types.operands[1], types.operands[0]))
         self.views, self.types, self.target = views, types, target
@@ -54,7 +55,7 @@ class Plan:
         """The kernel, and its arguments: the arrays that the epilogue reads come last."""
         values: list[Any] = self._ordered(given)
         for position, view in enumerate(self.views[:4]):
-            values[position] = view and values[position].viewed(*view)  # type: ignore[misc]
+            values[position] = view and values[position].viewed(*view)
         named = dict(zip(Operands._fields, values))
         arguments = {name: value for name, value in named.items() if value is not None}
         constants = {name: None for name, value in named.items() if value is None}
@@ -68,7 +69,7 @@ class Plan:
     def run(
         self, device: Device, given: Operands, epilogue: Any, stream: Any, *, shared: bool
     ) -> bool:
-        """Launches, unless `out` is `shared` with the caller and overlaps something that is read."""
+        """Launches, unless `out` is `shared` with the caller and overlaps what is read."""
         if self._repeat:
             if shared and _is_read(given, []):
                 return False

@@ -5,13 +5,21 @@ Their layouts belong to no hardware, so a kernel that is right on all of them as
 
 from __future__ import annotations
 
+from typing import Any
+
 from coopmat import dtypes as t
 from coopmat.capability import MmaSpec, Numerics, Target
 from coopmat.layout import Layout, Role, Shape
 from coopmat.layout.linear import steps
 from coopmat.plugin.hookspecs import hookimpl
 
-_LANES = {"generic": 32, "generic-1": 1, "generic-8": 8, "generic-16": 16, "generic-64": 64}
+_LANES: dict[str, Any] = {
+    "generic": 32,
+    "generic-1": 1,
+    "generic-8": 8,
+    "generic-16": 16,
+    "generic-64": 64,
+}
 
 _TYPES = [
     *((a, a, t.f32) for a in (t.f16, t.bf16, t.tf32, t.f32)),

@@ -151,8 +151,9 @@ class Array:
         """All that a launch depends on, apart from where exactly the array is and what it holds."""
         # fmt: off
         return (
-            self.shape, self.strides, self.dtype, self.address % ALIGNMENT, self.device, self.on_host,
-            self.writable, self.foreign, self.packed, self.original is None, self.owner.__class__,
+            self.shape, self.strides, self.dtype, self.address % ALIGNMENT, self.device,
+            self.on_host, self.writable, self.foreign, self.packed, self.original is None,
+            type(self.owner),
         )
         # fmt: on
 
@@ -185,11 +186,8 @@ class Array:
 
     def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0) -> Array:
         """The same memory, from `skip` elements on, under another shape."""
-        return Array(
-            *(self.address + skip * self.bits // 8, shape, strides, self.dtype, self.owner),
-            *(self.device, self.on_host, self.writable, self.foreign, self.blank, self.original),
-            self.packed,
-        )
+        address = self.address + skip * self.bits // 8
+        return replace(self, address=address, shape=shape, strides=strides)
 
     def __getitem__(self, key: Any) -> Array:
         """A view, by integers, slices, `None` and `...`."""
@@ -242,7 +240,7 @@ class Array:
 
 
 def packed(array: Any, dtype: DType) -> Array:
-    """A uint8 array as two 4-bit values a byte along its last axis, the even one in the low half."""
+    """A uint8 array as two 4-bit values a byte along its last axis, the even one low."""
     data, element = Array.of(array), dtypes.as_dtype(dtype)
     if data.dtype is not dtypes.u8 or element.bits != 4 or not data.ndim:
         raise ArgumentError(

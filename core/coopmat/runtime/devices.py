@@ -93,5 +93,5 @@ def choose(asked: str | Device | None, arguments: Iterable[object]) -> Device:
 
 
 def workers(target: Target) -> int | None:
-    """`Device.workers` of an open device with that target, so that `compile` plans as a call would."""
+    """Those of an open device with that target, so that `compile` plans as a call would."""
     return next((d.workers for d in _opened.values() if d.target is target and d.workers), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -48,12 +48,12 @@ class Kernel:
             ):
                 raise KernelError(
                     f"the kernel {function.__name__} cannot have the parameter {parameter}",
-                    hint=f"Name each one, and avoid {', '.join(sorted(_OPTIONS))}: a launch takes those.",
+                    hint=f"Name each one. A launch takes {', '.join(sorted(_OPTIONS))} itself.",
                 )
             # By its text, which is all there is under `from __future__ import annotations`.
             found = re.search(r"\b(Const|Tensor|float|int)\b", str(parameter.annotation))
             self._annotations[name] = found and found[1]
-        self._variants: dict[Hashable, list[Variant]] = {}
+        self._variants: dict[tuple[Any, ...], list[Variant]] = {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self.kernel_function.__name__}>"

@@ -106,6 +106,6 @@ def require_writable(name: str, array: Array) -> None:
         raise ArgumentError(f"{name} is read-only, but it would be written to")
     if arguments.overlaps_itself(array.shape, array.strides):
         raise ArgumentError(
-            f"{name} would be written to, but with strides {array.strides} its elements share memory",
+            f"{name} is written to, but with strides {array.strides} its elements share memory",
             hint="Pass a copy.",
         )

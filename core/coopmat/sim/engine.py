@@ -77,10 +77,10 @@ class Engine:
     ) -> Array:
         """`[block, thread, width]` from byte offsets. Threads that are masked off get zeros."""
         size = np.dtype(dtype).itemsize * width
-        out = np.zeros((*self.shape, size), np.uint8)
+        out: Array = np.zeros((*self.shape, size), np.uint8)
         if at := self._access(region, offsets, size, mask, align, "read"):
             out[at.blocks, at.threads] = region.gather(at.starts, size)
-        return out.view(dtype)
+        return np.asarray(out.view(dtype))
 
     def store(self, region: Region, offsets: Array, values: Array, mask: Array, align: int) -> None:
         size = values.itemsize * values.shape[-1]
@@ -139,7 +139,7 @@ class Engine:
 
     def barrier(self, mask: Array) -> None:
         """Every thread of a block must arrive, apart from those that have exited."""
-        arrived = np.broadcast_to(mask, self.shape).any(1)
+        arrived = np.asarray(np.broadcast_to(mask, self.shape).any(1))
         missing = arrived[:, None] & ~(mask | self.exited)
         if missing.any():
             hint = "Move it out of the branch or loop that only some threads take."
@@ -153,7 +153,7 @@ class Engine:
     def whole_warps(self, mask: Array, operation: str) -> Array:
         """Which `[block, warp]` take part in a warp-wide operation. None may do so in part."""
         lanes = self.by_warp(mask[..., None])[..., 0]
-        some: Array = lanes.any(2)
+        some = np.asarray(lanes.any(2))
         missing = some[..., None] & ~lanes
         if missing.any():
             hint = "Branch on a value that is the same in every lane, such as cm.warp_id()."

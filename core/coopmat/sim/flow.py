@@ -11,7 +11,7 @@ from coopmat.sim.memory import Array
 
 
 def meeting_points(jumps: Sequence[tuple[int, int]]) -> list[float]:
-    """For each `(position, target)`, where all other threads must get before those who took it go on.
+    """For each `(position, target)`, where all others must get before those who took it go on.
 
     Threads that `continue` early wait for the rest at the loop's last jump back.
     """

@@ -223,7 +223,8 @@ class _Run:
             self.scalar(op.index), self.scalar(op.extent), mask
         )
         if (wrong := mask & ((index < 0) | (index >= extent))).any():
-            cause = f"index {index[wrong][0]} is out of bounds for {op.subject}, which has {extent[wrong][0]}"
+            bad, size = index[wrong][0], extent[wrong][0]
+            cause = f"index {bad} is out of bounds for {op.subject}, which has {size}"
             self.engine.fail(cause, wrong, "Test the index first, or take a slice, which clamps.")
 
     def _if(self, op: ops.If, mask: Array) -> Array:
@@ -231,7 +232,7 @@ class _Run:
         for side, threads in ((op.then, mask & condition), (op.otherwise, mask & ~condition)):
             if threads.any():
                 reached = reached | self.region(side, threads)
-        return mask if np.array_equal(*np.broadcast_arrays(reached, mask)) else reached
+        return mask if (reached == mask).all() else reached
 
     def _for(self, op: ops.For | ops.Loop, mask: Array) -> Array:
         outer, left = self.jumped, _NOBODY

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def to_registers(layout: Layout, matrix: Array) -> Array:
 
 def multiply_add(spec: MmaSpec, a: Array, b: Array, acc: Array, *scales: Array) -> Array:
     """The accumulator's new registers. The sum is taken in f64 or i64, and rounded once."""
-    wide = np.float64 if spec.acc.is_float else np.int64
+    wide: Any = np.float64 if spec.acc.is_float else np.int64
     lhs, rhs, total = (to_matrix(spec.layout(r), x).astype(wide) for r, x in zip(Role, (a, b, acc)))
     if spec.scales:
         of_a, of_b = (

@@ -32,7 +32,7 @@ class Region:
     @staticmethod
     def at(name: str, address: int, size: int) -> Region:
         """The host's own memory at `address`, which the caller keeps alive."""
-        data = (ctypes.c_uint8 * size).from_address(address)
+        data: Any = (ctypes.c_uint8 * size).from_address(address)
         return Region(name, np.frombuffer(data, np.uint8), address)
 
     def locate(self, blocks: Array, offsets: Array, size: int, align: int) -> Array:
@@ -72,4 +72,4 @@ class SharedRegion(Region):
         self.size = size
 
     def locate(self, blocks: Array, offsets: Array, size: int, align: int) -> Array:
-        return super().locate(blocks, offsets, size, align) + blocks * self.pitch
+        return np.asarray(super().locate(blocks, offsets, size, align) + blocks * self.pitch)

@@ -34,11 +34,12 @@ class Clock:
         """Whether what thread `other` did at `time` may still be going on for these threads."""
         recent = (time > self.block_synced[blocks]) & (other != threads)
         warps = threads // self.lanes
-        return recent & ((other // self.lanes != warps) | (time > self.warp_synced[blocks, warps]))
+        apart = (other // self.lanes != warps) | (time > self.warp_synced[blocks, warps])
+        return np.asarray(recent & apart)
 
 
 class _Visits:
-    """For each piece, when it was last visited in one way, and by whom since the last block barrier.
+    """For each piece, when it was last visited in one way, and by whom since a block barrier.
 
     The visitors are kept as a range. If its two ends are in order with a later access then they
     are in that one's warp, and so is every visitor between them.
@@ -46,8 +47,9 @@ class _Visits:
 
     def __init__(self, past: str, pieces: int) -> None:
         self.past = past  # what the visitors did, for a message
-        self.time = np.zeros(pieces, np.int32)
-        self.first, self.last = np.zeros((2, pieces), np.int16)
+        self.time: Array = np.zeros(pieces, np.int32)
+        self.first: Array = np.zeros(pieces, np.int16)
+        self.last: Array = np.zeros(pieces, np.int16)
 
     def add(self, pieces: Array, threads: Array, time: int, fresh: Array | bool) -> None:
         first = np.where(fresh, threads, np.minimum(self.first[pieces], threads))
@@ -114,7 +116,8 @@ class Shadow:
             if racing.any():
                 at = np.unravel_index(racing.argmax(), racing.shape)
                 warp, lane = divmod(int(other[at]), self.clock.lanes)
-                what = f"is in a race: it is {verb} here and was {visits.past} by warp {warp}, lane {lane}"
+                rival = f"{visits.past} by warp {warp}, lane {lane}"
+                what = f"is in a race: it is {verb} here and was {rival}"
                 where = self.clock.locations[time[at]]
                 self._refuse(
                     racing,
@@ -135,4 +138,4 @@ class Shadow:
             for visits in self.visits.values():
                 visits.split(self.piece // finer)
             self.piece = finer
-        return starts[:, None] // self.piece + np.arange(size // self.piece)
+        return np.asarray(starts[:, None] // self.piece + np.arange(size // self.piece))

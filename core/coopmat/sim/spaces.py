@@ -1,4 +1,4 @@
-"""Address spaces, as spans of addresses over the engine's regions, for the emulators of emitted text."""
+"""Address spaces, as spans of addresses over the engine's regions, for the emulators."""
 
 from __future__ import annotations
 

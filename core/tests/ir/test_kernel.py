@@ -52,7 +52,8 @@ def test_a_kernel_stored_in_format_1_still_opens_and_runs():
 
 
 def test_the_hash_is_the_same_in_another_process_and_follows_the_code():
-    script = "import coopmat as cm; a = cm.TensorSpec((9, 9), cm.f32); print(cm.matmul.compile(a, a, target='generic').ir.digest())"
+    script = "import coopmat as cm; a = cm.TensorSpec((9, 9), cm.f32)\n"
+    script += "print(cm.matmul.compile(a, a, target='generic').ir.digest())"
     other = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )

@@ -153,7 +153,7 @@ def count_starts_at_zero(x):
     for i in range(x):
         if i > 0:
             mean = i / count
-        count += 1
+        count = i + 1
     return mean
 
 

@@ -56,7 +56,7 @@ def returns_a_value(out):
 
 
 def sometimes_returns(out):
-    def helper(x):
+    def helper(x):  # noqa: RET503
         if x > 0:
             return x
 

@@ -169,6 +169,7 @@ class _Emitter(LlvmEmitter):
         frame_bytes = cm.cdiv(self.frame_bytes, _FRAME_ALIGN) * _FRAME_ALIGN
         f.globals["declare i64 @llvm.smin.i64(i64, i64)"] = None
         bits = self.processor.vector_bytes * 8
+        widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         return "\n".join(
             [
                 f'target triple = "{self.processor.triple}"',
@@ -184,7 +185,7 @@ class _Emitter(LlvmEmitter):
                     if "windows" in self.processor.triple
                     else "sched_yield",
                 ),
-                f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
+                f"attributes #0 = {{ nounwind {widths} }}",
             ]
         )
 

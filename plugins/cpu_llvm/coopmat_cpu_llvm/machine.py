@@ -24,7 +24,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def identity(processor: Processor) -> str:
-    return f"llvmlite {llvmlite.__version__} {processor.triple} {processor.model} {processor.feature_string}"
+    return repr((llvmlite.__version__, processor.triple, processor.model, processor.feature_string))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import coopmat as cm
 from coopmat import ir
@@ -43,7 +44,7 @@ class Product:
         )
         self.vectors = min(micro_vectors(registers), cm.cdiv(cols, self.width))
         self.cols = self.vectors * self.width
-        self.most_words = _round_up(cm.cdiv(depth, self.group), max(self.width, _UNROLL))
+        self.most_words: int = _round_up(cm.cdiv(depth, self.group), max(self.width, _UNROLL))
 
     def add(self, a: ir.Window, b_view: ir.Window, asked: tuple[cm.DType, ...]) -> None:
         b, spec = self.b, self.spec
@@ -155,5 +156,5 @@ class Product:
             b.store(acc.memory, at, before + b.read(total), inside, count)
 
 
-def _round_up(count: ir.Scalar, step: int) -> ir.Expr:
-    return cm.cdiv(count, step) * step  # type: ignore[no-any-return]
+def _round_up(count: ir.Scalar, step: int) -> Any:
+    return cm.cdiv(count, step) * step

@@ -17,7 +17,7 @@ _LARGEST_DISPLACEMENT = 1 << 23  # that the machine's instructions encode
 _SPECIAL = {"thread_id": "%tid", "block_id": "%ctaid", "grid_size": "%nctaid"}
 _FORMATS = {cm.f64: "%.9g", cm.i64: "%lld", cm.u64: "%llu"}
 _PROTOTYPES = {
-    "vprintf": ".extern .func (.param .b32 status) vprintf (.param .b64 format, .param .b64 values);",
+    "vprintf": ".extern .func (.param .b32 status) vprintf (.param .b64 text, .param .b64 values);",
     "__assertfail": ".extern .func __assertfail (.param .b64 message, .param .b64 file, "
     ".param .b32 line, .param .b64 function, .param .b64 character_size);",
 }

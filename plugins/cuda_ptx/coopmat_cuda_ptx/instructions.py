@@ -51,7 +51,8 @@ def _wmma(verb: str, op: ops.OpaqueLoad | ops.OpaqueStore) -> str:
     assert hidden
     letter = hidden.role.value if hidden.role is not cm.Role.ACC else "c" if verb == "load" else "d"
     shape = f"m{hidden.shape.m}n{hidden.shape.n}k{hidden.shape.k}"
-    return f"wmma.{verb}.{letter}.sync.aligned.{order}.{shape}.{op.memory.space}.{ptx_type(hidden.dtype)}"
+    cells = f"{op.memory.space}.{ptx_type(hidden.dtype)}"
+    return f"wmma.{verb}.{letter}.sync.aligned.{order}.{shape}.{cells}"
 
 
 def wmma_load(w: Writer, op: ops.OpaqueLoad, address: str, stride: str) -> None:

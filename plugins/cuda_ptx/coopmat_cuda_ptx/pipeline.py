@@ -56,6 +56,6 @@ def _copy(b: Lowering, staging: blocks.Staging, k: ir.Scalar, slot: ir.Scalar) -
         staging.copy(b, k, slot)
         return
     for piece in pieces:
-        masks = b.masks(piece.guard, piece.count, piece.width)
+        masks = b.masks(piece.guard, piece.valid, piece.width)
         fields = memory, b.physical(memory, piece.to), source, piece.source, piece.width, *masks
         b.branch(piece.mine, lambda fields=fields: b.emit(ops.CopyAsync, *fields))  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""NVIDIA's assembler and disassembler, for `Compiled.binary` and `.report`. Launches need neither."""
+"""NVIDIA's assembler and disassembler, for `.binary` and `.report`. Launches need neither."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import coopmat as cm
 from coopmat import MmaSpec, Numerics, Role, Shape, bf16, f16, f32, f64, i32, tf32
@@ -88,11 +89,11 @@ class _Rows:
         self.table, self.number = architecture.table, architecture.number
 
     def row(
-        self, name: str, shape: Shape, types: Types, archs: tuple[str, ...], **more: object
+        self, name: str, shape: Shape, types: Types, archs: tuple[str, ...], **more: Any
     ) -> MmaSpec:
         a, b, acc = types
         slot_bits = 8 if "f8f6f4" in name else a.bits
-        fields = {
+        fields: dict[str, Any] = {
             "native": _is_native(a, self.number),
             "numerics": _numerics(a, self.number),
             "source": "PTX ISA, warp level matrix instructions",
@@ -101,7 +102,7 @@ class _Rows:
             fields["layouts"] = {role: quad_layout(role, shape, slot_bits) for role in Role}
         return MmaSpec(
             instruction=name, shape=shape, a=a, b=b, acc=acc, archs=archs, **fields | more
-        )  # type: ignore[arg-type]
+        )
 
     def mma(self) -> Iterator[MmaSpec]:
         for shapes, operands, accs, first in _MMA:

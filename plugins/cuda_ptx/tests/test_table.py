@@ -170,10 +170,7 @@ def check_rows(arch, specs):
 
 @pytest.mark.parametrize(
     "arch",
-    [
-        arch if arch in ("sm_80", "sm_120a") else pytest.param(arch, marks=pytest.mark.slow)
-        for arch in LISTED
-    ],
+    [arch if arch == "sm_80" else pytest.param(arch, marks=pytest.mark.slow) for arch in LISTED],
 )
 def test_every_row_assembles_and_gives_the_right_matrix(arch, need):
     try:
