@@ -15,6 +15,7 @@ RUNNER_PACKAGES := hypothesis pytest threadpoolctl
 TEST_PACKAGES := $(RUNNER_PACKAGES) hatchling import-linter mypy pytest-xdist ruff
 TOOL_PACKAGES := huggingface_hub safetensors torch
 CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
+CONDA_PACKAGES += hip-runtime-amd llvm-tools-21
 ifeq ($(shell uname -s),Linux)
 TEST_PACKAGES += nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 TOOL_PACKAGES += nvidia-cuda-nvcc-cu12 triton

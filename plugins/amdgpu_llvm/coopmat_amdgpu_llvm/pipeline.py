@@ -92,10 +92,24 @@ class DeepStaging:
                 ]
             pieces.append((line, at, loaded, mine))
         return (
-            (tile.at(line + i, at), b.pick(loaded, range(i, run * width, width)), mine)
+            (tile.at(line + i, at), row, mine)
             for line, at, loaded, mine in pieces
-            for i in range(width)
+            for i, row in enumerate(_transposed(b, loaded, width))
         )
+
+
+def _transposed(b: Lowering, rows: list[ir.Expr], width: int) -> list[ir.Expr]:
+    dtype = rows[0].dtype
+    if dtype.bits != 8 or width < 4:
+        count = len(rows) * rows[0].width
+        return [b.pick(rows, range(i, count, width)) for i in range(width)]
+    # LLVM would move bytes one by one. Joined in pairs first, they take one `v_perm` a word twice.
+    words, low = [row.bitcast(cm.u32) for row in rows], 0x00FF_00FF
+    pairs = list(zip(words[::2], words[1::2]))
+    even = [(x & low | (y & low) << 8).bitcast(cm.u16) for x, y in pairs]
+    odd = [(x >> 8 & low | y & low << 8).bitcast(cm.u16) for x, y in pairs]
+    halves = zip(_transposed(b, even, width // 2), _transposed(b, odd, width // 2))
+    return [line.bitcast(dtype) for pair in halves for line in pair]
 
 
 def _corner(

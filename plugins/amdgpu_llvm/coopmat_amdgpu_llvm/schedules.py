@@ -35,6 +35,7 @@ def matmul_schedule(chip: Chip, target: cm.Target, problem: MatmulProblem) -> Sc
         return int(cm.cdiv(blocks, workers) * (rows * cols + 96 * (rows + cols)))
 
     rows, cols, threads = min(tiles, key=cost)
-    row_bytes = 128 if direct and not chip.is_rdna else 64
+    # Each thread should have enough of a tile to load whole words where it must transpose them.
+    row_bytes = 128 if direct and (problem.a.bits == 8 or not chip.is_rdna) else 64
     depth = max(row_bytes // max(problem.a.itemsize, problem.b.itemsize), spec.k if spec else 1)
     return Schedule(cm.Shape(rows, cols, depth), threads // chip.lanes)

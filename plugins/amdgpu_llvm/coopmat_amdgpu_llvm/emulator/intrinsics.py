@@ -20,9 +20,19 @@ def _extreme(a: Array, b: Array, largest: bool) -> Array:
     return np.where(first | np.isnan(a), a, b)
 
 
+def _chosen_bytes(*words: Array) -> Array:
+    """Each byte of the last word names a byte of the first two, the sign of one, 0 or 255."""
+    high, low, names = (x.copy().view(np.uint8) for x in np.broadcast_arrays(*words))
+    data = np.concatenate([low, high], 2)
+    choices = [data, (data[..., 1::2] >> 7) * 255, low[..., :1] & 0, low[..., :1] | 255]
+    return np.take_along_axis(np.concatenate(choices, 2), names.clip(0, 13), 2).view(np.uint32)
+
+
 _PURE: dict[str, tuple[int, Callable[..., Array]]] = {
     **{name: ir.opcodes.ELEMENTWISE[name] for name in ("fma", "sqrt", "floor", "ceil", "trunc")},
     "roundeven": (1, np.rint),
+    "canonicalize": (1, np.asarray),
+    "amdgcn.perm": (3, _chosen_bytes),
     "fabs": (1, np.abs),
     "minimum": (2, functools.partial(_extreme, largest=False)),
     "maximum": (2, functools.partial(_extreme, largest=True)),

@@ -169,6 +169,7 @@ def _shared(tokens: Tokens) -> Shared:
     name = tokens.next()
     tokens.need("=")
     external = tokens.take("internal", "external") == "external"
+    tokens.take("local_unnamed_addr")
     if tokens.space() != 3:
         tokens.refuse("a global that is not in shared memory")
     tokens.need("global")
