@@ -59,7 +59,7 @@ def describe(
     ]
     *batch, row, col = (0, *indices[0])[-max(wrong.ndim, 2) :]
     top, left = row - row % _PICTURE[0], col - col % _PICTURE[1]
-    shown = np.atleast_2d(wrong)[*batch, top : top + _PICTURE[0], left : left + _PICTURE[1]]
+    shown = np.atleast_2d(wrong)[tuple(batch)][top : top + _PICTURE[0], left : left + _PICTURE[1]]
     return Difference(
         count=len(indices),
         cells=cells,

@@ -31,7 +31,7 @@ def least_normal(dtype: cm.DType) -> float:
 
 def converted(values: Any, dtype: cm.DType, saturate: bool = False) -> Values:
     """`values` as `cm.cast` defines it, in an array that holds `dtype`."""
-    array = values if getattr(values, "dtype", None) == object else widened(np.asarray(values))
+    array = values if np.asarray(values).dtype.kind == "O" else widened(np.asarray(values))
     results = [_converted(x, dtype, saturate) for x in array.ravel().tolist()]
     wide = np.float64 if dtype.is_float else np.uint64 if dtype is cm.u64 else np.int64
     return np.array(results, wide).reshape(array.shape).astype(stored(dtype).numpy)

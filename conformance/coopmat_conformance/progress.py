@@ -28,7 +28,7 @@ class Display:
         )
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._run: Run = session.config.pluginmanager.getplugin(RUN)  # type: ignore[assignment]
+        self._run: Run = session.config.pluginmanager.getplugin(RUN)
         self._task = self._bar.add_task("", total=len(session.items))
         self._bar.start()
 
@@ -45,7 +45,7 @@ class Display:
     def pytest_unconfigure(self, config: pytest.Config) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
-        run: Run | None = config.pluginmanager.getplugin(RUN)  # type: ignore[assignment]
+        run: Run | None = config.pluginmanager.getplugin(RUN)
         if run and run.report and hasattr(self, "_task"):
             left = [x for x in run.report.cases if x.outcome in ("unsupported", "not_run")]
             for (outcome, why), count in collections.Counter(

@@ -116,11 +116,11 @@ class Pool:
                 worker = self._start()[0]
             except WorkerError as error:
                 return Result(id=name, outcome="not_run", message=f"no worker starts: {error}")
-        result: Result
         try:
-            result, spoiled = worker.ask((name, self._timeout), self._timeout)
+            answer: tuple[Result, bool] = worker.ask((name, self._timeout), self._timeout)
         except WorkerError as error:
             return Result(id=name, outcome="failed", message=str(error))
+        result, spoiled = answer
         if spoiled:
             worker.stop()
         else:

@@ -14,7 +14,7 @@ import numpy as np
 import coopmat as cm
 from coopmat_conformance import numbers
 from coopmat_conformance.buffers import Values
-from coopmat_conformance.case import Case
+from coopmat_conformance.case import Case, Unsupported
 from coopmat_conformance.cases import elementwise
 from coopmat_conformance.rig import Rig
 
@@ -119,6 +119,8 @@ def _on_integers(rig: Rig, dtype: cm.DType, name: str) -> None:
 
 
 def _on_floats(rig: Rig, dtype: cm.DType, name: str, subnormal: bool = False) -> None:
+    if subnormal and rig.target.flushes_subnormals:
+        raise Unsupported(f"{rig.target} may flush subnormals to zero")
     operation, edge = _FLOAT[name], numbers.least_normal(dtype)
     small = [0.0, dtype.tiny, -3 * dtype.tiny, edge / 2, edge, -1.5 * edge, 0.25, 2.0**30]
     operands = _operands(

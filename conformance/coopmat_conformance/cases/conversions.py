@@ -28,7 +28,7 @@ def cases(target: cm.Target) -> Iterator[Case]:
             quick = cm.f32 in (source, dtype) or (source, dtype) in _QUICK
             yield Case(f"convert/{source}/to-{dtype}", _convert, (source, dtype, False), quick)
     for source, dtype in itertools.product((cm.f32, cm.f64, cm.f16, cm.i32, cm.u32), _TYPES[1:]):
-        if not dtype.holds(source):
+        if source.is_float or not dtype.holds(source):
             quick = (source, dtype) in ((cm.f32, cm.e4m3), (cm.f32, cm.f16), (cm.i32, cm.i8))
             yield Case(f"convert/{source}/saturate-{dtype}", _convert, (source, dtype, True), quick)
     for source, dtype in itertools.permutations((cm.u8, cm.i16, cm.u32, cm.f32, cm.u64), 2):

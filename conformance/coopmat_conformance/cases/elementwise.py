@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import coopmat as cm
+from coopmat_conformance import numbers
 from coopmat_conformance.buffers import Values
 from coopmat_conformance.rig import Rig
 
@@ -30,6 +31,12 @@ def _each(
         cm.store(out[1, i * width :], function(*vectors))
 
 
+def _subnormal(values: Values, dtype: cm.DType) -> Values:
+    """Which are subnormal in the type that `dtype` is computed in."""
+    size = abs(values.astype(np.float64))
+    return (size > 0) & (size < numbers.least_normal(cm.f64 if dtype is cm.f64 else cm.f32))
+
+
 def check(
     rig: Rig,
     function: Callable[..., Any],
@@ -42,6 +49,10 @@ def check(
     signed_zeros: bool = False,
 ) -> None:
     """`types` are those of the operands and of the result."""
+    if rig.target.flushes_subnormals:
+        normal = ~_subnormal(expected, types[1]) & ~_subnormal(np.stack(operands), types[0]).any(0)
+        operands, expected = [x[normal] for x in operands], expected[normal]
+        bound = np.broadcast_to(bound, normal.shape)[normal]
     count = len(expected)
     x = rig.input(np.stack(operands), types[0])
     out = rig.output((1 + (width > 1), count), types[1])

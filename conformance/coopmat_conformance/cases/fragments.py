@@ -121,7 +121,9 @@ def _cell_by_cell(
     x: cm.Tensor, bias: cm.Tensor, out: cm.Tensor, role: cm.Const, shape: cm.Const
 ) -> None:
     fragments = [Fragment.load(r, shape, x) for r in cm.unroll(Role)]
-    cm.execute(*fragments)  # so that each takes the layout of an instruction
+    cm.execute(
+        fragments[0], fragments[1], fragments[2]
+    )  # so that each takes the layout of an instruction
     value = fragments[list(Role).index(role)]
     cm.store(out[0], value.map(lambda cell, row, col: cell + row * 100 - col, cm.f32))
     cm.store(out[1], value, lambda cell, row, col: cell * bias[col] + row)
@@ -178,7 +180,7 @@ def _cast(rig: Rig, dtype: cm.DType) -> None:
     x[0, :5] = 464, 465, -1000, np.inf, np.nan if dtype is not cm.e2m1 else -np.inf
     out = rig.output((4, 8, 8), dtype)
     rig.launch(_convert, rig.input(x, cm.f32), out)
-    expected = [numbers.converted(x, dtype, i == 3 and dtype is not cm.f64) for i in range(4)]
+    expected = [numbers.converted(x, dtype, i == 3) for i in range(4)]
     rig.expect(out, expected, what="(cast; store; load; saturating cast)")
 
 

@@ -25,8 +25,8 @@ _FOUND: dict[str, dict[str, Any]] = {
 
 
 def cases(target: cm.Target) -> Iterator[Case]:
-    for name, wanted in _FOUND.items():
-        yield Case(f"manual/find/{name}", _found, (wanted,), name in ("f32", "e4m3", "mxfp4"))
+    for name, types in _FOUND.items():
+        yield Case(f"manual/find/{name}", _found, (types,), name in ("f32", "e4m3", "mxfp4"))
     layouts = _layouts(target)
     for (first, source), (second, wanted) in itertools.permutations(layouts.items(), 2):
         for dtype in (cm.f32, cm.f16, cm.u8):
@@ -47,8 +47,6 @@ def _found(rig: Rig, wanted: dict[str, Any]) -> None:
     spec = rig.target.find_mma(**wanted)
     if spec.layout(Role.ACC).opaque:
         raise Unsupported(f"{spec.instruction} has no positions")
-    if spec.scales and spec.is_emulated:
-        rig.require(cm.f64)
     positions.asked(rig, spec)
 
 
@@ -76,7 +74,7 @@ def _held(layout: Layout, matrices: Values) -> Values:
 @cm.kernel
 def _move(x: cm.Tensor, out: cm.Tensor, source: cm.Const, wanted: cm.Const) -> None:
     mine = cm.warp_id(), cm.lane_id()
-    registers = list(cm.load_vector(x[mine], source.elements_per_lane))
+    registers = positions.registers_in(x[mine], source.elements_per_lane)
     cm.store(out[mine], cm.vector(*cm.relayout(registers, source, wanted)))
 
 
@@ -93,7 +91,9 @@ def _pack_and_unpack(
 ) -> None:
     """A product in which one operand comes from registers, and whose result goes to them."""
     shape, mine = cm.Shape(16, 16, 16), (cm.warp_id(), cm.lane_id())
-    packed = cm.pack(role, layout, list(cm.load_vector(x[mine], layout.elements_per_lane)), x.dtype)
+    packed = cm.pack(
+        role, layout, positions.registers_in(x[mine], layout.elements_per_lane), x.dtype
+    )
     a, b, acc = [packed if r is role else Fragment.load(r, shape, other) for r in cm.unroll(Role)]
     cm.store(out[mine], cm.vector(*cm.unpack(cm.execute(a, b, acc), layout)))
 
@@ -123,7 +123,7 @@ def _move_matrices(
         cm.store(mine, cm.load_vector(rows[lane], width))
     cm.warp_barrier()
     if stores:
-        given = list(cm.load_vector(registers[lane % 32], count * width // 4))
+        given = positions.registers_in(registers[lane % 32], count * width // 4)
         spec.store_matrix(mine, given, Role.ACC, count, turned)
     else:
         loaded = spec.load_matrix(mine, Role.A, count, turned)

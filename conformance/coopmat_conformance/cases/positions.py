@@ -23,6 +23,11 @@ def scale_inputs(rig: Rig, spec: cm.MmaSpec, product: Product | None) -> list[Bu
     return [rig.input(x, spec.scales.dtype) for x in (product and product.scales) or ones]
 
 
+def registers_in(view: cm.Tensor, count: int) -> list[Any]:
+    vector = cm.load_vector(view, count)
+    return [vector[i] for i in cm.unroll(count)]
+
+
 def scales_of_lane(spec: cm.MmaSpec, of_a: Any, of_b: Any) -> Any:
     if spec.scales is None:
         return None
@@ -65,7 +70,7 @@ def _on_registers(
 ) -> None:
     mine = cm.block_id(0), cm.lane_id()
     registers = [
-        list(cm.load_vector(x[mine], spec.elems_per_lane(role))) for role, x in zip(Role, (a, b, c))
+        registers_in(x[mine], spec.elems_per_lane(role)) for role, x in zip(Role, (a, b, c))
     ]
     cm.store(d[mine], cm.vector(*spec.execute(*registers, scales=scales_of_lane(spec, of_a, of_b))))
 
@@ -121,7 +126,7 @@ def probed(rig: Rig, spec: cm.MmaSpec, role: Role) -> None:
         pieces = _number(results[..., _first_slots(spec.layout(Role.ACC))])
         return np.hstack(list(pieces))[:, : spec.k] if of_a else np.vstack(list(pieces))[: spec.k]
 
-    what = f"{role.name}, each as the register (lane * {layout.elements_per_lane} + element) that gave it,"
+    what = f"{role.name}, each as its register (lane * {layout.elements_per_lane} + element),"
     rig.expect(d, declared, what=what, through=recovered, holders=holders_in(layout))
 
 

@@ -25,6 +25,7 @@ class Product:
     types: Types
     scales: tuple[Values, Values] | None = None  # (m, count) and (count, n)
     bound: Any = 0
+    saturating: bool = False
 
     def inputs(self, rig: Rig, place: Place = PLAIN) -> list[Buffer]:
         return [
@@ -43,7 +44,8 @@ class Product:
         if self.types[2].is_float:
             return testing.reference(*self.scaled(), c=self.c)
         a, b = (x.astype(np.int64) for x in self.scaled())
-        return np.asarray(a @ b + self.c).astype(self.types[2].numpy)  # it wraps around
+        total, acc = np.asarray(a @ b + self.c), self.types[2]
+        return (total.clip(acc.min, acc.max) if self.saturating else total).astype(acc.numpy)
 
     def within(self, spec: cm.MmaSpec) -> Product:
         """This product, to be held to the bound of that row."""
@@ -62,10 +64,13 @@ class Product:
             self.result(),
             self.bound,
             what="D",
-            holders=layout and diagnosis.holders_in(layout),
+            holders=diagnosis.holders_in(layout) if layout else None,
             suspects=diagnosis.product_suspects(*self.scaled(), self.c, *self.types[:2]),
             **options,
         )
+
+
+Kind = Callable[[Rig, cm.MmaSpec], Product]
 
 
 def types_of(spec: cm.MmaSpec) -> Types:
@@ -97,14 +102,17 @@ def _signed(rig: Rig, spec: cm.MmaSpec) -> Product:
 
 
 def _extremes(rig: Rig, spec: cm.MmaSpec) -> Product:
-    """Each end of A's range times each end of B's, with sums that wrap around."""
+    """Each end of A's range times each end of B's, in sums that wrap around or saturate."""
     product = anything(rig, spec.m, spec.n, spec.k, types_of(spec))
-    for values, dtype in zip((product.a, product.b.T, product.c), product.types):
-        values[::2], values[1::4] = dtype.max, dtype.min
-    return product
+    # Where products differ in sign, a saturating sum depends on their order.
+    step = 2 if spec.saturating else 4
+    for values, dtype in zip((product.a, product.b.T), product.types):
+        values[::2], values[1::step] = dtype.max, dtype.min
+    product.c[...] = rig.random.choice([spec.acc.min, spec.acc.max, 7], product.c.shape)
+    return replace(product, saturating=spec.saturating)
 
 
-def _planted(value: float, has: Callable[[cm.DType], bool]) -> Callable[..., Product]:
+def _planted(value: float, has: Callable[[cm.DType], bool]) -> Kind:
     def make(rig: Rig, spec: cm.MmaSpec) -> Product:
         product = _exact(rig, spec)
         corners = (0, -1), (0, -1), (-1, 0)
@@ -158,9 +166,9 @@ def _nan_scale(rig: Rig, spec: cm.MmaSpec) -> Product:
     return product
 
 
-def kinds(spec: cm.MmaSpec) -> dict[str, Callable[[Rig, cm.MmaSpec], Product]]:
+def kinds(spec: cm.MmaSpec) -> dict[str, Kind]:
     """The kinds of operand that make sense for a row."""
-    found = {"exact": _exact, "signed": _signed}
+    found: dict[str, Kind] = {"exact": _exact, "signed": _signed}
     if not spec.acc.is_float:
         return found | {"extremes": _extremes}
     found["nan"] = _planted(np.nan, numbers.has_nan)

@@ -27,7 +27,7 @@ PLACES = [
     )
 ]
 _PACKED = [Place(packed=True), Place("col", packed=True), Place("row", "odd", "offset", True)]
-_QUICK_KINDS = ("exact", "signed", "scales-exact")
+_QUICK_KINDS = ("exact", "signed", "extremes", "scales-exact")
 
 
 def cases(target: cm.Target) -> Iterator[Case]:
