@@ -14,7 +14,10 @@ Feature = Literal[
     "f64",
     "int64_atomics",
     "fma",  # SPIR-V: an fma that is sure to be fused
-    "subgroup_barrier",  # WGSL: wgpu's dialect, which also has no `enable subgroups`
+    "subgroup_barrier",  # WGSL: wgpu's own, which the standard lacks
+    "wgpu",  # WGSL in wgpu's dialect
+    # Lavapipe runs a subgroup as one vector, and takes its barrier for the whole workgroup's.
+    "lockstep",
 ]
 
 
@@ -70,6 +73,7 @@ _LAVAPIPE = replace(
         *(8, 32 << 10, _products([Shape(8, 8, 8)], *_HALVES, *_BYTES)),
     ),
     max_threads=256,
+    features=_WIDE | {"lockstep"},
     float_modes=_modes(SignedZeroInfNanPreserve=_ALL, RoundingModeRTE=_ALL),
 )
 

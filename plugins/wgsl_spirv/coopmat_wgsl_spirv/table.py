@@ -26,6 +26,8 @@ def target(name: str, profile: Profile) -> cm.Target:
         max_threads=profile.max_threads,
         conversions=(cm.f16,),
         missing_types=tuple(missing),
+        flushes_subnormals=not {("DenormPreserve", 32), ("DenormPreserve", 64)}
+        <= profile.float_modes,
     )
 
 

@@ -16,13 +16,10 @@ from coopmat_wgsl_spirv import profiles
 from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram, index_of
 from coopmat_wgsl_spirv.profiles import Feature, Profile
 from coopmat_wgsl_spirv.shader.flatten import flatten
-from coopmat_wgsl_spirv.vulkan.physical import physical_devices
+from coopmat_wgsl_spirv.vulkan.physical import Physical, physical_devices
 from coopmat_wgsl_spirv.wgsl.emitter import emit
 
-_WANTED: dict[Feature, list[str]] = {
-    "f16": ["shader-f16"],
-    "subgroup_barrier": ["subgroup", "subgroup-barrier"],
-}
+_WANTED = {"shader-f16", "subgroup", "subgroup-barrier"}
 
 
 @functools.cache
@@ -37,22 +34,26 @@ def _adapters() -> list[Any]:
     return sorted(found, key=lambda adapter: order.get(adapter.info["adapter_type"], 1))
 
 
-def _fixed_subgroup_size(info: dict[str, Any]) -> int:
-    """1, unless every pipeline has one size. wgpu-py does not pass that on, so Vulkan is asked."""
-    for physical in physical_devices() if info["backend_type"] == "Vulkan" else ():
-        least, most = physical.subgroup_sizes
-        same = (physical.core.vendorID, physical.core.deviceID) == (
-            info["vendor_id"],
-            info["device_id"],
-        )
-        if same and least == most <= 64:
-            return least
-    return 1
+def _in_vulkan(adapter: Any) -> Physical | None:
+    info = adapter.info
+    same = (
+        physical
+        for physical in (physical_devices() if info["backend_type"] == "Vulkan" else ())
+        if (physical.core.vendorID, physical.core.deviceID)
+        == (info["vendor_id"], info["device_id"])
+    )
+    return next(same, None)
 
 
 def profile_of(adapter: Any) -> Profile:
-    features = {name for name, needs in _WANTED.items() if adapter.features >= set(needs)}
-    lanes = _fixed_subgroup_size(adapter.info) if "subgroup_barrier" in features else 1
+    features: set[Feature] = {"wgpu", "f16"} if "shader-f16" in adapter.features else {"wgpu"}
+    # Subgroups are of use only if all have one size. wgpu-py does not tell, so Vulkan is asked.
+    physical, lanes = _in_vulkan(adapter), 1
+    if physical and adapter.features >= {"subgroup", "subgroup-barrier"}:
+        least, most = physical.subgroup_sizes
+        lanes = least if least == most <= 64 else 1
+        if lanes > 1 and not physical.is_lavapipe:  # where it is the whole workgroup's
+            features.add("subgroup_barrier")
     limits = adapter.limits
     return Profile(
         "wgsl",
@@ -62,14 +63,14 @@ def profile_of(adapter: Any) -> Profile:
         min(
             limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
         ),
-        frozenset(features if lanes > 1 else features - {"subgroup_barrier"}),
+        frozenset(features),
     )
 
 
 class WebGpu(ShaderDevice):
     def __init__(self, name: str, adapter: Any, profile: Profile) -> None:
         super().__init__()
-        self.name, self.adapter, self.profile = name, adapter, profile
+        self.name, self.adapter = name, adapter
         self.description = profile.description
         self.evidence = "software driver" if adapter.info["adapter_type"] == "CPU" else "hardware"
         self.target = cm.target(profiles.register(profile, name))
@@ -81,7 +82,7 @@ class WebGpu(ShaderDevice):
 
     @functools.cached_property
     def _device(self) -> Any:
-        features = [name for feature in self.profile.features for name in _WANTED[feature]]
+        features = sorted(_WANTED & self.adapter.features)
         return self.adapter.request_device_sync(required_features=features)
 
     @contextlib.contextmanager

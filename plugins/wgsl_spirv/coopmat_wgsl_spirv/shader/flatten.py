@@ -42,6 +42,8 @@ def flatten(
     arrays = [param for param in kernel.params if isinstance(param, ir.Memory)]
     numbers = dict(zip((array.id for array in arrays), bindings or itertools.count(1)))
     b = _Flattener(kernel, plan(kernel, profile, numbers), matrix_types(kernel, target))
+    if ("SignedZeroInfNanPreserve", 32) not in profile.float_modes:
+        b.hidden_zero = Expr(b, next(iter(b.arguments))).bitcast(u32) >> 31  # of the grid's width
     b.lower(kernel.body)
     buffers = [
         Buffer(name=x.name, binding=numbers[x.id], dtype=x.dtype, written=b.planned[x.id].written)

@@ -24,6 +24,9 @@ def carrier(dtype: DType) -> DType:
 class Scalars(Optimizer):
     def __init__(self, index: DType) -> None:
         super().__init__(index)
+        # For a driver that does algebra on floats: a zero that it cannot see to be one. It keeps
+        # `x * 0` from becoming 0, and an exact difference from being regrouped.
+        self.hidden_zero: Expr | None = None
         # The word that some elements were cut from, so that a copy need not take it apart.
         self._sources: dict[tuple[object, ...], Expr] = {}
 
@@ -41,6 +44,11 @@ class Scalars(Optimizer):
         match opcode:
             case "select":
                 return self.select(*args)
+            case "add" | "sub" | "mul" | "div" | "fma" if dtype.is_float:
+                result = self.apply(
+                    opcode, *(self._hidden(x) if x.constant == 0 else x for x in args)
+                )
+                return self._hidden(result) if opcode == "sub" else result
             case "shl" | "shr":
                 inside = y.to(UNSIGNED[dtype.itemsize]) < dtype.bits
                 if opcode == "shr" and dtype.kind == "int":
@@ -56,6 +64,12 @@ class Scalars(Optimizer):
             case "neg" if dtype.is_integer:
                 return 0 - x
         return self.apply(opcode, *args)
+
+    def _hidden(self, x: Expr) -> Expr:
+        if self.hidden_zero is None:
+            return x
+        bits = x.bitcast(UNSIGNED[x.dtype.itemsize])
+        return (bits | self.hidden_zero.to(bits.dtype)).bitcast(x.dtype)
 
     def is_nan(self, x: Expr) -> Expr:
         """By the bits, because a shader compiler may assume that a float equals itself."""

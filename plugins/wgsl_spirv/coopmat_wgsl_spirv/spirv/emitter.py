@@ -234,7 +234,11 @@ class _Emitter:
 
     def _barrier(self, op: ops.Barrier) -> None:
         scope = self.m.number(WORKGROUP if op.scope == "block" else SUBGROUP)
-        self.m.op("ControlBarrier", scope, scope, self.m.number(_BARRIER_SEMANTICS))
+        ordering = scope, self.m.number(_BARRIER_SEMANTICS)
+        if op.scope == "warp" and "lockstep" in self.shader.profile.features:
+            self.m.op("MemoryBarrier", *ordering)
+        else:
+            self.m.op("ControlBarrier", scope, *ordering)
 
     def _shuffle(self, op: ops.Shuffle) -> None:
         self.m.capabilities.add("GroupNonUniformShuffle")

@@ -18,6 +18,7 @@ OPCODES = {
     "SLessThanEqual": 179, "FOrdEqual": 180, "FOrdLessThan": 184, "FOrdLessThanEqual": 188,
     "ShiftRightLogical": 194, "ShiftRightArithmetic": 195, "ShiftLeftLogical": 196,
     "BitwiseOr": 197, "BitwiseXor": 198, "BitwiseAnd": 199, "Not": 200, "ControlBarrier": 224,
+    "MemoryBarrier": 225,
     "AtomicLoad": 227, "AtomicStore": 228, "AtomicExchange": 229, "AtomicCompareExchange": 230,
     "AtomicIAdd": 234, "AtomicUMin": 237, "AtomicUMax": 239, "AtomicAnd": 240, "AtomicOr": 241,
     "AtomicXor": 242, "LoopMerge": 246, "SelectionMerge": 247, "Label": 248, "Branch": 249,

@@ -81,7 +81,8 @@ PhysicalDeviceVulkan11Properties = _sparse(
     50, 112, subgroupSupportedOperations=72, maxMemoryAllocationSize=(104, c_uint64)
 )
 PhysicalDeviceVulkan12Properties = _sparse(
-    52, 736, driverInfo=(276, _NAME), denormBehaviorIndependence=536, roundingModeIndependence=540,
+    52, 736, driverID=16, driverInfo=(276, _NAME),
+    denormBehaviorIndependence=536, roundingModeIndependence=540,
     shaderSignedZeroInfNanPreserveFloat16=(544, _WIDTHS),
     shaderDenormPreserveFloat16=(556, _WIDTHS), shaderRoundingModeRTEFloat16=(580, _WIDTHS),
 )

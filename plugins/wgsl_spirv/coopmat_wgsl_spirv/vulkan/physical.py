@@ -18,6 +18,7 @@ _SUBGROUP_SCOPE = 3
 _SHUFFLE = 0x10
 COMPUTE_STAGE = 0x20
 _INTEL = 0x8086
+_LAVAPIPE = 13  # of VkDriverId
 _MOST_BINDINGS = 64
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without which MoltenVK is not listed
 
@@ -49,6 +50,7 @@ class Physical:
             chain = api.chained(core, self._v11, self._v12, self._v13)
             vk.GetPhysicalDeviceProperties2(handle, byref(chain))
         self.is_software = core.deviceType == _SOFTWARE
+        self.is_lavapipe = self._v12.driverID == _LAVAPIPE
         self.description = f"{core.deviceName.decode()}, {self._v12.driverInfo.decode()}"
         self.limits = Limits(
             min(self._v11.maxMemoryAllocationSize, self._v13.maxBufferSize),
@@ -100,6 +102,8 @@ class Physical:
             "int64_atomics": ("shaderBufferInt64Atomics", "shaderSharedInt64Atomics"),
             "fma": ("shaderFmaFloat32", *["shaderFmaFloat64"] * self._has("shaderFloat64")),
         }
+        if self.is_lavapipe:
+            needs["lockstep"] = ()
         threads = min(core.maxComputeWorkGroupInvocations, core.maxComputeWorkGroupSize)
         if lanes > 1:
             threads = min(threads, lanes * self._v13.maxComputeWorkgroupSubgroups)

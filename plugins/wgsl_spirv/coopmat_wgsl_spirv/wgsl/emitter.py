@@ -48,7 +48,7 @@ def emit(shader: Shader) -> str:
         built_ins |= {"subgroup_id": "warp: u32", "subgroup_invocation_id": "lane: u32"}
         del built_ins["local_invocation_index"]
     features = [name for name in _DIRECTIVES if name in emitter.features]
-    if "subgroup_barrier" in shader.profile.features:
+    if "wgpu" in shader.profile.features:
         emitter.features.discard("subgroups")  # wgpu has them, but rejects the directive
     fields = [f"  {emitter.name(value)}: {value.dtype}," for value in shader.arguments]
     parameters = ", ".join(f"@builtin({name}) {text}" for name, text in built_ins.items())
@@ -78,7 +78,7 @@ class _Emitter:
         self.lines: list[str] = []
         self._indent = ""
         self._accessed: set[int] = set()
-        self._is_wgpu = "subgroup_barrier" in shader.profile.features
+        self._is_wgpu = "wgpu" in shader.profile.features
         self._warps_are_checked = shader.interface.threads == shader.profile.lanes
 
     def unused(self) -> list[int]:
@@ -218,7 +218,7 @@ class _Emitter:
         self.line("}")
 
     def _barrier(self, op: ops.Barrier) -> None:
-        if op.scope == "warp" and self._is_wgpu:
+        if op.scope == "warp" and "subgroup_barrier" in self.shader.profile.features:
             self.line("subgroupBarrier();")
             return
         if op.scope == "warp" and not self._warps_are_checked:
