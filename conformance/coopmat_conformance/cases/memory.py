@@ -36,7 +36,7 @@ def cases(target: cm.Target) -> Iterator[Case]:
             name = f"memory/{dtype}/{place}-by-{width}"
             yield Case(name, _copy, (dtype, place, width), dtype is cm.i4)
     for value in _SCALARS:
-        kind = "wide-int" if value == 2**40 + 1 else type(value).__name__
+        kind = "wide-int" if type(value) is int and value >> 32 > 0 else type(value).__name__
         yield Case(f"memory/argument/{kind}-value", _argument, (value,), True)
     yield Case("memory/slices-clamp", _slices_clamp, quick=True)
     yield Case("memory/index-out-of-range", _out_of_range, quick=True)

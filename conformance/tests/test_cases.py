@@ -1,0 +1,23 @@
+import re
+
+import pytest
+
+import coopmat as cm
+from coopmat_conformance import cases
+
+
+@pytest.mark.parametrize("target", cm.targets(), ids=str)
+def test_ids_are_distinct_and_fit_a_pattern_and_quick_has_every_row(target):
+    found = cases.of(target)
+    assert len({case.id.lower() for case in found}) == len(found)
+    assert all(re.fullmatch(r"[\w.:+/-]+", case.id) for case in found)
+    assert {case.row for case in found if case.quick} - {None} == set(target.by_instruction)
+
+
+def test_only_the_cases_of_rows_depend_on_the_table():
+    one, other = ([c.id for c in cases.of(cm.target(t)) if not c.row] for t in ("host", "sm_80"))
+    assert one == other
+
+
+def test_full_has_thousands_of_cases_on_sm_80():
+    assert len(cases.of(cm.target("sm_80"))) >= 2000
