@@ -13,9 +13,11 @@ EDITABLE := $(addprefix --editable ,$(FOLDERS))
 # Versions are in constraints.txt.
 RUNNER_PACKAGES := hypothesis pytest threadpoolctl
 TEST_PACKAGES := $(RUNNER_PACKAGES) hatchling import-linter mypy pytest-xdist ruff
-TOOL_PACKAGES := huggingface_hub safetensors torch
+TOOL_PACKAGES := huggingface_hub safetensors torch wgpu
 CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
+CONDA_PACKAGES += libvulkan-headers
 CONDA_PACKAGES += hip-runtime-amd llvm-tools-21
+DAWN := webgpu@0.6.2
 ifeq ($(shell uname -s),Linux)
 TEST_PACKAGES += nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 TOOL_PACKAGES += nvidia-cuda-nvcc-cu12 triton
@@ -37,7 +39,8 @@ lint: .venv/.testing
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/check_packaging.py
 
-tools: .venv/.tools .tools/env.sh
+tools: .venv/.tools .tools/env.sh .tools/dawn/.installed
+	@sh scripts/chromium.sh
 
 test-slow: tools
 	. .tools/env.sh && COOPMAT_REQUIRE_TOOLS=1 $(PYTEST) -m "slow and not gpu"
@@ -64,6 +67,10 @@ $(BIN)/pip:
 
 .tools/env.sh: Makefile scripts/conda_tools.sh
 	sh scripts/conda_tools.sh $(CONDA_PACKAGES)
+
+.tools/dawn/.installed: Makefile
+	npm install --silent --prefix .tools/dawn --no-package-lock --ignore-scripts $(DAWN)
+	@touch $@
 
 # For a GPU machine without a network. WHEELS_PYTHON=3.12 names its Python, if that is not ours.
 # The first step builds what is published only as source.

@@ -24,6 +24,7 @@ export PATH="$tools/bin:$PATH"
 export LD_LIBRARY_PATH="$tools/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 export VK_DRIVER_FILES="$(ls "$tools"/share/vulkan/icd.d/lvp_icd.*.json)"
 export VK_ADD_LAYER_PATH="$tools/share/vulkan/explicit_layer.d"
+export NODE_PATH="$tools/../dawn/node_modules"
 unset tools
 END
 } >.tools/env.sh

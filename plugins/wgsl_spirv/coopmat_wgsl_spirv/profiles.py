@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from coopmat import DType, Shape, f16, f32, i8, i32, u8, u32
+from coopmat import DType, Shape, bf16, f16, f32, i8, i32, u8, u32
 
 Feature = Literal[
     "f16",  # as a type in buffers and shared memory
@@ -96,7 +96,8 @@ OFFLINE = {
         _vendor(
             "Intel Xe2 under Vulkan",
             *(16, 32 << 10),
-            _products([Shape(8, 16, 16)], *_HALVES) | _products([Shape(8, 16, 32)], *_BYTES),
+            _products([Shape(8, 16, 16)], *_HALVES, (bf16, bf16, f32))
+            | _products([Shape(8, 16, 32)], *_BYTES),
         ),
         features=frozenset({"f16", "int64"}),
     ),

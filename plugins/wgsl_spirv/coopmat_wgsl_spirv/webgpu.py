@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from coopmat_wgsl_spirv import profiles
 from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram, index_of
 from coopmat_wgsl_spirv.profiles import Feature, Profile
 from coopmat_wgsl_spirv.shader.flatten import flatten
-from coopmat_wgsl_spirv.vulkan.physical import Physical, physical_devices
+from coopmat_wgsl_spirv.vulkan.physical import Physical, of_any_version, physical_devices
 from coopmat_wgsl_spirv.wgsl.emitter import emit
 
 _WANTED = {"shader-f16", "subgroup", "subgroup-barrier"}
@@ -25,7 +26,10 @@ _WANTED = {"shader-f16", "subgroup", "subgroup-barrier"}
 @functools.cache
 def _adapters() -> list[Any]:
     """Discrete GPUs first and software drivers last. OpenGL is not up to WebGPU's compute."""
-    if importlib.util.find_spec("wgpu") is None:
+    # On Linux that leaves Vulkan, so without it wgpu need not even be loaded.
+    if importlib.util.find_spec("wgpu") is None or (
+        sys.platform == "linux" and not of_any_version()
+    ):
         return []
     import wgpu
 

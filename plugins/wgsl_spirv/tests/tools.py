@@ -2,8 +2,9 @@ import numpy as np
 
 import coopmat as cm
 from coopmat import Role
+from coopmat_wgsl_spirv.profiles import OFFLINE
 
-PROFILES = [target.name for target in cm.targets() if target.name.startswith(("spirv", "wgsl"))]
+PROFILES = list(OFFLINE)
 
 
 def integers(*shape, dtype=cm.f16, low=0, high=4):

@@ -34,8 +34,9 @@ ENUMERANTS = {
     "Shader": 1, "Float16": 9, "Float64": 10, "Int64": 11, "Int64Atomics": 12, "Int8": 39,
     "GroupNonUniform": 61, "GroupNonUniformShuffle": 65, "StorageBuffer16BitAccess": 4433,
     "VulkanMemoryModel": 5345, "CooperativeMatrixKHR": 6022, "FMAKHR": 6030,
+    "BFloat16TypeKHR": 5116, "BFloat16CooperativeMatrixKHR": 5118,
     # The module
-    "Logical": 0, "Vulkan": 3, "GLCompute": 5, "LocalSize": 17, "None": 0,
+    "Logical": 0, "Vulkan": 3, "GLCompute": 5, "LocalSize": 17, "None": 0, "BFloat16KHR": 0,
     # Storage classes
     "Input": 1, "Uniform": 2, "Workgroup": 4, "Function": 7, "StorageBuffer": 12,
     # Decorations and built-ins

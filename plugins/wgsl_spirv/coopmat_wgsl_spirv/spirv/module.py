@@ -19,7 +19,11 @@ _CAPABILITIES = {
     cm.i8: "Int8",
     cm.u8: "Int8",
 }
-_EXTENSIONS = {"CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix", "FMAKHR": "SPV_KHR_fma"}
+_EXTENSIONS = {
+    "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",
+    "FMAKHR": "SPV_KHR_fma",
+    "BFloat16TypeKHR": "SPV_KHR_bfloat16",
+}
 
 
 class Module:
@@ -60,6 +64,9 @@ class Module:
     def type(self, dtype: DType, width: int = 1) -> str:
         if width > 1:
             return self.declare(f"{dtype}x{width}", f"TypeVector {self.type(dtype)} {width}")
+        if dtype is cm.bf16:  # only matrices have it
+            self.capabilities |= {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"}
+            return self.declare("bf16", "TypeFloat 16 BFloat16KHR")
         if dtype in _CAPABILITIES:
             self.capabilities.add(_CAPABILITIES[dtype])
         if dtype.is_integer:

@@ -101,6 +101,9 @@ PhysicalDeviceCooperativeMatrixFeaturesKHR = _sparse(1000506000, 24, cooperative
 PhysicalDeviceShaderFmaFeaturesKHR = _sparse(
     1000579000, 32, shaderFmaFloat32=20, shaderFmaFloat64=24
 )
+PhysicalDeviceShaderBfloat16FeaturesKHR = _sparse(
+    1000141000, 32, shaderBFloat16Type=16, shaderBFloat16CooperativeMatrix=24
+)
 CooperativeMatrixPropertiesKHR = _struct(
     1000506001, "MSize NSize KSize AType BType CType ResultType saturatingAccumulation scope"
 )

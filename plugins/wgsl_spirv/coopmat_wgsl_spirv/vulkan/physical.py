@@ -12,7 +12,18 @@ from coopmat_wgsl_spirv.host import Limits
 from coopmat_wgsl_spirv.profiles import Feature, Product, Profile
 from coopmat_wgsl_spirv.vulkan import api
 
-_COMPONENTS = {0: cm.f16, 1: cm.f32, 3: cm.i8, 5: cm.i32, 7: cm.u8, 9: cm.u32}
+_COMPONENTS = {0: cm.f16, 1: cm.f32, 3: cm.i8, 5: cm.i32, 7: cm.u8, 9: cm.u32, 1000141000: cm.bf16}
+_DECLARED_BY = {
+    cm.f16: "shaderFloat16",
+    cm.bf16: "shaderBFloat16CooperativeMatrix",
+    cm.i8: "shaderInt8",
+    cm.u8: "shaderInt8",
+}
+_EXTENSIONS = {
+    "VK_KHR_cooperative_matrix": api.PhysicalDeviceCooperativeMatrixFeaturesKHR,
+    "VK_KHR_shader_bfloat16": api.PhysicalDeviceShaderBfloat16FeaturesKHR,
+    "VK_KHR_shader_fma": api.PhysicalDeviceShaderFmaFeaturesKHR,
+}
 _DISCRETE, _SOFTWARE = 2, 4  # of VkPhysicalDeviceType
 _SUBGROUP_SCOPE = 3
 _SHUFFLE = 0x10
@@ -65,7 +76,7 @@ class Physical:
         """Those that are present, of those that we use."""
         command = self.vk.EnumerateDeviceExtensionProperties
         offered = api.listed(command, api.ExtensionProperties, self.handle, None)
-        wanted = ("VK_KHR_cooperative_matrix", "VK_KHR_shader_fma", "VK_KHR_portability_subset")
+        wanted = (*_EXTENSIONS, "VK_KHR_portability_subset")
         return [name for x in offered if (name := x.extensionName.decode()) in wanted]
 
     @functools.cached_property
@@ -77,11 +88,7 @@ class Physical:
             api.PhysicalDeviceVulkan12Features,
             api.PhysicalDeviceVulkan13Features,
         ]
-        optional = {
-            "VK_KHR_cooperative_matrix": api.PhysicalDeviceCooperativeMatrixFeaturesKHR,
-            "VK_KHR_shader_fma": api.PhysicalDeviceShaderFmaFeaturesKHR,
-        }
-        kinds += [kind for name, kind in optional.items() if name in self.extensions]
+        kinds += [kind for name, kind in _EXTENSIONS.items() if name in self.extensions]
         offered = [kind() for kind in kinds]
         self.vk.GetPhysicalDeviceFeatures2(self.handle, byref(api.chained(*offered)))
         wanted = [type(struct)(**_flags(struct)) for struct in offered]
@@ -127,7 +134,6 @@ class Physical:
 
     def _products(self) -> list[Product]:
         command = self.vk.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
-        declared = {cm.f16: "shaderFloat16", cm.i8: "shaderInt8", cm.u8: "shaderInt8"}
         products = []
         for row in api.listed(command, api.CooperativeMatrixPropertiesKHR, self.handle):
             sizes = row.MSize, row.NSize, row.KSize
@@ -136,7 +142,7 @@ class Physical:
                 len(types) == 3
                 and (row.scope, row.ResultType) == (_SUBGROUP_SCOPE, row.CType)
                 and all(size.bit_count() == 1 and size >= 4 for size in sizes)
-                and self._has(*(declared[dtype] for dtype in types if dtype in declared))
+                and self._has(*(_DECLARED_BY[dtype] for dtype in types if dtype in _DECLARED_BY))
             ):
                 a, b, acc = types
                 saturating = bool(row.saturatingAccumulation)
@@ -167,11 +173,16 @@ def _flags(struct: api.Struct) -> dict[str, int]:
 
 
 @functools.cache
-def physical_devices() -> list[Physical]:
-    """Discrete GPUs first and software drivers last. None, if there is no loader or driver."""
-    found = []
+def of_any_version() -> list[Physical]:
+    """None, if there is no loader or no driver."""
     with contextlib.suppress(cm.DeviceError):
         vk = commands()
         handles = api.listed(vk.EnumeratePhysicalDevices, ctypes.c_uint64, vk.instance)
-        found = [device for handle in handles if (device := Physical(vk, handle)).usable]
-    return sorted(found, key=lambda x: (x.is_software, x.core.deviceType != _DISCRETE))
+        return [Physical(vk, handle) for handle in handles]
+    return []
+
+
+def physical_devices() -> list[Physical]:
+    """Those that we can use: discrete GPUs first, and software drivers last."""
+    usable = [device for device in of_any_version() if device.usable]
+    return sorted(usable, key=lambda x: (x.is_software, x.core.deviceType != _DISCRETE))
