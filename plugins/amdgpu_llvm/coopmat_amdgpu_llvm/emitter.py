@@ -45,6 +45,7 @@ class Emitter(LlvmEmitter):
         self.chip = chip
         self.messages: list[log.Message] = []
         self._thread_ids: set[ir.Operand] = set()
+        self._buffers: dict[int, Typed] = {}
         self._sums: dict[ir.Operand, tuple[ir.Operand, ...]] = {}
 
     def module(self) -> str:
@@ -56,6 +57,8 @@ class Emitter(LlvmEmitter):
             kind = _GLOBAL if item is param else llvm_text.type_of(item.dtype)
             self.values[item.id] = Typed(kind, f"%p_{llvm_text.identifier(name)}.{item.id}")
             params.append(str(self.values[item.id]))
+            if isinstance(item, ir.Memory):
+                self._describe_buffer(item)
         for memory in kernel.shared_layout()[0]:
             name = f"@s_{llvm_text.identifier(memory.name)}.{memory.id}"
             data = f"[{(memory.size or 0) * memory.dtype.itemsize} x i8] poison"
@@ -111,24 +114,28 @@ class Emitter(LlvmEmitter):
             warp = self.get(op.out)
             self.set(op.out, self.f.call(warp.type, f"llvm.amdgcn.readfirstlane.{warp.type}", warp))
 
+    def _describe_buffer(self, memory: ir.Memory) -> None:
+        """Makes a descriptor for an array whose every byte is known to be within its reach."""
+        small = self.kernel.index is cm.i32 and NARROW_LIMIT * memory.dtype.itemsize <= 1 << 31
+        if small and memory.dtype is not cm.boolean:
+            flags = _RDNA_BUFFER_FLAGS if self.chip.is_rdna else _CDNA_BUFFER_FLAGS
+            fields = Typed("i16", "0"), Typed("i64", str(_BUFFER_BYTES)), Typed("i32", str(flags))
+            self._buffers[memory.id] = self.f.call(
+                _BUFFER, "llvm.amdgcn.make.buffer.rsrc.p8.p1", self.values[memory.id], *fields
+            )
+
     def _buffer_address(self, op: ops.Load | ops.Store) -> list[Typed] | None:
         """The last arguments of a buffer intrinsic, if the access has a guard that one can take."""
-        f, memory, itemsize = self.f, op.memory, op.memory.dtype.itemsize
-        small = self.kernel.index is cm.i32 and NARROW_LIMIT * itemsize <= 1 << 31
-        plain = memory.space == "global" and memory.dtype.kind != "bool"
-        if not (small and plain) or isinstance(op.guard, ir.Const):
+        f, buffer = self.f, self._buffers.get(op.memory.id)
+        if buffer is None or isinstance(op.guard, ir.Const):
             return None
-        flags = _RDNA_BUFFER_FLAGS if self.chip.is_rdna else _CDNA_BUFFER_FLAGS
-        fields = Typed("i16", "0"), Typed("i64", str(_BUFFER_BYTES)), Typed("i32", str(flags))
-        buffer = f.call(
-            _BUFFER, "llvm.amdgcn.make.buffer.rsrc.p8.p1", self.values[memory.id], *fields
-        )
-        # Core keeps what a loop changes in one term of a sum. Scaled apart and frozen, the terms
-        # cost one addition, where LLVM would give each access a counter of its own as well.
-        offset = _ZERO
-        for term in self._sums.get(op.offset, [op.offset]):
-            scaled = f.let("i32", f"shl {self.get(term)}, {itemsize.bit_length() - 1}")
-            offset = f.let("i32", f"add {offset}, {f.let('i32', f'freeze {scaled}').name}")
+        offset, terms = self.get(op.offset), self._sums.get(op.offset)
+        if terms and isinstance(op, ops.Load):
+            # Core keeps what a loop changes in one term of a sum. Frozen, the terms cost one
+            # addition, where LLVM would give each access a counter of its own as well.
+            x, y = (f.let("i32", f"freeze {self.get(term)}") for term in terms)
+            offset = f.let("i32", f"add {x}, {y.name}")
+        offset = f.let("i32", f"shl {offset}, {op.memory.dtype.itemsize.bit_length() - 1}")
         offset = f.let("i32", f"select {self.get(op.guard)}, {offset}, {_OUTSIDE}")
         return [buffer, offset, _ZERO, _ZERO]
 

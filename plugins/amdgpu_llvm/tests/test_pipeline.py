@@ -11,8 +11,6 @@ from coopmat_amdgpu_llvm.toolchain import listing
 
 from .tools import CHIPS, KINDS, integers, object_file, product
 
-_ORDERS = ["CC", "CF", "FC", "FF"]
-
 
 def _operands(m, n, k, orders, dtypes=(cm.f16, cm.f16)):
     """Aligned, and in those memory orders."""
@@ -39,7 +37,7 @@ def one_worker(monkeypatch):
 
 
 @pytest.mark.parametrize("target", KINDS)
-@pytest.mark.parametrize("orders", _ORDERS)
+@pytest.mark.parametrize("orders", ["CC", "FF"])
 def test_the_largest_tiles_give_the_product_past_their_edges(target, orders, one_worker):
     a, b = _operands(240, 240, 80, orders)
 

@@ -22,7 +22,7 @@ class _Worker:
     def __init__(self) -> None:
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("worker.py")],
+            [sys.executable, "-P", "-S", Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.errors,
