@@ -63,7 +63,8 @@ def _print_row(name: str, cells: Sequence[object], width: int) -> None:
 def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     on_gpu = device.evidence == "hardware" and device.name.partition(":")[0] != "cpu"
     shrink = _SHRINK.get(device.evidence, 32) * (4 if quick else 1)
-    chosen = _select([case.shrunk(shrink) for case in cases(on_gpu)], only)
+    possible = [case for case in cases(on_gpu) if case.dtype not in device.target.missing_types]
+    chosen = _select([case.shrunk(shrink) for case in possible], only)
     lineup, facts = contenders.lineup(device)
     about = {"device": device.name, "description": device.description, "evidence": device.evidence}
     for name, fact in (about | facts).items():
