@@ -28,7 +28,8 @@ def python(code, **environment):
 def test_without_a_driver_nothing_is_listed_or_said_and_opening_says_why(tmp_path):
     code = """
 import sys, coopmat as cm
-print([x.name for x in cm.devices() if x.name.startswith(("vulkan", "webgpu"))], "wgpu" in sys.modules)
+ours = [x.name for x in cm.devices() if x.name.startswith(("vulkan", "webgpu"))]
+print(ours, "wgpu" in sys.modules)
 try:
     cm.device("vulkan")
 except cm.DeviceError as error:
