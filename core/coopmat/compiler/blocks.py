@@ -25,7 +25,7 @@ _GROUP_ROWS = 8
 
 def tiles(b: Lowering, op: ops.Tiles) -> None:
     shape = [b.get(extent) for extent in op.shape]
-    counts = [cdiv(extent, size) for extent, size in zip(shape, op.tile)]
+    counts = [cdiv(b.max(extent, 0), size) for extent, size in zip(shape, op.tile)]
     block, blocks = b.expr(0), b.expr(1)
     for axis in range(3):
         block += b.position("block_id", axis) * blocks

@@ -48,6 +48,10 @@ class Device(abc.ABC):
     def load(self, compiled: Compiled) -> Program:
         """Readies a kernel for launching. Called once for each kernel."""
 
+    def reaches(self, other: Device | None) -> bool:
+        """Whether its kernels can use the arrays in the memory of `other`."""
+        return other is self
+
     def synchronize(self, stream: Any = None) -> None:  # noqa: B027
         """Waits for the work on `stream`, or for all work if it is None."""
 

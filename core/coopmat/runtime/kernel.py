@@ -25,6 +25,8 @@ from coopmat.runtime.variant import Variant
 
 _OPTIONS = frozenset({"grid", "warps", "stages", "device", "stream", "target"})
 
+_ANNOTATION = re.compile(r"\b(Const|Tensor)\b|^(?:<class ')?(float|int)\b")
+
 # Bounds on the memory cache of one kernel, for programs that change a constant at every call.
 _MOST_SIGNATURES = 1024
 _MOST_VARIANTS = 32
@@ -51,8 +53,8 @@ class Kernel:
                     hint=f"Name each one. A launch takes {', '.join(sorted(_OPTIONS))} itself.",
                 )
             # By its text, which is all there is under `from __future__ import annotations`.
-            found = re.search(r"\b(Const|Tensor|float|int)\b", str(parameter.annotation))
-            self._annotations[name] = found and found[1]
+            found = _ANNOTATION.search(str(parameter.annotation))
+            self._annotations[name] = found and (found[1] or found[2])
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}
 
     def __repr__(self) -> str:

@@ -92,7 +92,7 @@ class Variant:
             array = given[position]
             if isinstance(array.owner, TensorSpec):
                 raise ArgumentError(f"{memory.name} is a TensorSpec, which only compile() takes")
-            if not array.on_host and array.device is not device:
+            if not array.on_host and not device.reaches(array.device):
                 raise ArgumentError(
                     f"{memory.name} is on {array.device.name}, but the call runs on {device.name}",
                     hint="Move it with .numpy() and device.array().",

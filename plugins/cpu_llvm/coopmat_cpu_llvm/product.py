@@ -39,10 +39,10 @@ class Product:
         self.sum_type = spec.a if spec.is_emulated else spec.acc
         self.width = b.target.vector_bytes // self.sum_type.itemsize
         rows, cols = acc.fragment.rows, acc.fragment.cols
-        self.rows = (
-            cm.cdiv(rows, cm.cdiv(rows, MICRO_ROWS)) if rows < 4 * MICRO_ROWS else MICRO_ROWS
-        )
         self.vectors = min(micro_vectors(registers), cm.cdiv(cols, self.width))
+        # A narrow micro-kernel is made taller, so that enough sums are in flight.
+        tallest = MICRO_ROWS * min(micro_vectors(registers) // self.vectors, 2)
+        self.rows = cm.cdiv(rows, cm.cdiv(rows, tallest)) if rows < 4 * tallest else tallest
         self.cols = self.vectors * self.width
         self.most_words: int = _round_up(cm.cdiv(depth, self.group), max(self.width, _UNROLL))
 

@@ -7,7 +7,8 @@ from coopmat.sdk import MatmulProblem, Schedule
 from coopmat_cpu_llvm.few_rows import MOST_ROWS
 
 _FEW_ROWS_TILES = [(1, 1024), (1, 64), (MOST_ROWS, 1024), (MOST_ROWS, 64)]
-_TILES = [(24, 32), (24, 256), (66, 64), (132, 128), (132, 256), (258, 256), (258, 512), (516, 512)]
+_TILES = [(24, 16), (24, 32), (24, 256), (66, 64), (132, 128), (132, 256), (258, 256), (258, 512)]
+_TILES += [(516, 512), (264, 16), (264, 32), (264, 64)]
 
 # In the time of one multiply-add: packing a cell of an operand; clearing and storing a cell of the
 # result; and waking another thread.
@@ -43,4 +44,6 @@ def matmul_schedule(problem: MatmulProblem, word_cells: int) -> Schedule:
         rows, cols = min((tile for tile in _FEW_ROWS_TILES if tile[0] >= m), key=cost)
         return Schedule(cm.Shape(rows, cols, 4096), warps=1)
     rows, cols = min(_TILES, key=cost)
-    return Schedule(cm.Shape(rows, cols, 1024 // problem.acc.itemsize * word_cells), warps=1)
+    # A narrow B is small enough to pack deeper, so that A is read in longer runs.
+    words = (1024 if cols > 64 else 4096) // problem.acc.itemsize
+    return Schedule(cm.Shape(rows, cols, words * word_cells), warps=1)

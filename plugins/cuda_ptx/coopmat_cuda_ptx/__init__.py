@@ -45,7 +45,7 @@ def coopmat_device(name: str) -> Device | None:
         from coopmat_cuda_ptx.emulator import Emulator
 
         return Emulator(name.removeprefix("emu:"))
-    if name.partition(":")[0] in ("cuda", "pycuda"):
+    if name.partition("+")[0].partition(":")[0] in ("cuda", "pycuda"):
         from coopmat_cuda_ptx.device import open_device
 
         return open_device(name)

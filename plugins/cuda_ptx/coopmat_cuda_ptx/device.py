@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 import re
 import sys
@@ -32,6 +33,15 @@ class Gpu(Accelerator):
                 f"{name} ({driver.model}) is {plain}, which coopmat cannot compile for",
                 hint="Matrix units came with sm_70. Use device='cpu'.",
             ) from None
+
+    def restricted(self, family: str) -> Gpu:
+        """The same GPU and memory, compiling with only that family of matrix instructions."""
+        other = copy.copy(self)
+        other.name, other.target = f"{self.name}+{family}", cm.target(f"{self.target}+{family}")
+        return other
+
+    def reaches(self, other: cm.Device | None) -> bool:
+        return isinstance(other, Gpu) and other.driver is self.driver
 
     def load(self, compiled: cm.Compiled) -> Program:
         if compiled.shared_bytes > self.driver.shared_limit:
@@ -79,6 +89,11 @@ def present() -> list[str]:
 
 
 def open_device(name: str) -> Gpu:
+    plain, _, family = name.partition("+")
+    if family:
+        gpu = cm.device(plain)
+        assert isinstance(gpu, Gpu)
+        return gpu.restricted(family)
     found = re.fullmatch(r"(cuda|pycuda)(?::([0-9]{1,9}))?", name)
     if found is None:
         kind = name.partition(":")[0]

@@ -209,3 +209,10 @@ def test_running_out_of_memory_leaves_the_device_usable(device, size):
     with pytest.raises(cm.DeviceError, match=r"(?s)allocate.*CUDA_ERROR_OUT_OF_MEMORY.*smaller"):
         device.empty(size, cm.u8)
     assert device.array([1, 2]).numpy().tolist() == [1, 2]
+
+
+def test_a_family_can_be_forced_on_the_same_gpu_and_arrays(device):
+    forced, a = cm.device(f"{device.name}+wmma"), device.array(np.ones((32, 32), np.float16))
+
+    assert all(spec.instruction.startswith("wmma") for spec in forced.target.mma)
+    assert (cm.matmul(a, a, device=forced).numpy() == 32).all()
