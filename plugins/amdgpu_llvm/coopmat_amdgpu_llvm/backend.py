@@ -116,6 +116,10 @@ class Backend:
     ) -> bool | None:
         if spec.is_emulated:
             return None
+        # A pipeline may have converted a tile already.
+        held = [(view.memory.dtype, lowering.window(view).memory.dtype) for view in (op.a, op.b)]
+        a, b = (asked if was is now else now for asked, (was, now) in zip(op.dtypes, held))
+        op = dataclasses.replace(op, dtypes=(a, b))
         blocks.block_mma(lowering, op, products.for_block(self.target, spec, op.depth))
         return True
 

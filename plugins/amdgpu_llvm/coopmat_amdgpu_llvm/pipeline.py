@@ -33,13 +33,20 @@ class DeepStaging:
     depth: int
     width: int
     memory: ir.Memory
+    types: tuple[cm.DType, cm.DType]  # that values pass through on their way in
 
     @staticmethod
     @contextlib.contextmanager
     def reserve(
-        b: Lowering, chip: Chip, stage: ops.Stage, role: Role, read: cm.Layout, slots: int
+        b: Lowering,
+        chip: Chip,
+        stage: ops.Stage,
+        role: Role,
+        read: cm.Layout,
+        types: tuple[cm.DType, cm.DType],
+        slots: int,
     ) -> Iterator[DeepStaging]:
-        source, dtype = b.window(stage.source), stage.memory.dtype
+        source, dtype = b.window(stage.source), types[1]
         lines, depth, by_lane = stage.rows, stage.cols, read.lane_bases
         if role is Role.B:
             source, lines, depth, by_lane = source.T, depth, lines, tuple(x[::-1] for x in by_lane)
@@ -55,7 +62,7 @@ class DeepStaging:
         accesses = (banks.reads(chip), offsets(by_lane)), (banks.WRITES, offsets(written))
         swizzle = banks.swizzle_for(dtype.itemsize, *accesses)
         with b.scratch(f"{role}_tiles", dtype, lines * depth * slots, swizzle) as memory:
-            yield DeepStaging(stage, role, source, lines, depth, width, memory)
+            yield DeepStaging(stage, role, source, lines, depth, width, memory, types)
 
     def _tile(self, b: Lowering, slot: ir.Scalar) -> ir.Window:
         shape, size = (self.lines, self.depth), self.lines * self.depth
@@ -92,7 +99,7 @@ class DeepStaging:
                 ]
             pieces.append((line, at, loaded, mine))
         return (
-            (tile.at(line + i, at), row, mine)
+            (tile.at(line + i, at), row.to(self.types[0]).to(self.types[1]), mine)
             for line, at, loaded, mine in pieces
             for i, row in enumerate(_transposed(b, loaded, width))
         )
@@ -136,11 +143,31 @@ def _stagings(
             yield pair
         return
     spec = products.for_block(b.target, b.spec(product), product.depth)
-    with (
-        DeepStaging.reserve(b, chip, op.a, Role.A, spec.layout(Role.A), slots) as first,
-        DeepStaging.reserve(b, chip, op.b, Role.B, spec.layout(Role.B), slots) as second,
-    ):
-        yield first, second
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                DeepStaging.reserve(b, chip, stage, role, spec.layout(role), types, slots)
+            )
+            for stage, role, types in zip(
+                (op.a, op.b), Role, _staged_types(b, op, product, spec, slots)
+            )
+        ]
+
+
+def _staged_types(
+    b: Lowering, op: ops.Pipeline, product: ops.BlockMma, spec: cm.MmaSpec, slots: int
+) -> list[tuple[cm.DType, cm.DType]]:
+    """Tiles that only `product` reads are converted for it once, and not by every warp."""
+    stages, converted = (op.a, op.b), list(zip(product.dtypes, (spec.a, spec.b)))
+    others = [used for x in walk.walk(op.body) if x is not product for used in walk.uses(x)]
+    private = all(
+        stage.is_whole(view) and stage.memory not in others and stage.memory.dtype.bits <= to.bits
+        for stage, view, (_, to) in zip(stages, (product.a, product.b), converted)
+    )
+    size = sum(x.rows * x.cols * to.itemsize for x, (_, to) in zip(stages, converted)) * slots
+    if private and size <= b.target.shared_bytes // 2:
+        return converted
+    return [(stage.memory.dtype, stage.memory.dtype) for stage in stages]
 
 
 def prefetching(b: Lowering, chip: Chip, op: ops.Pipeline) -> None:

@@ -44,6 +44,8 @@ def cast_by_gathering(b: Lowering, fragment: Registers, source: Registers) -> bo
     # Where each of the first lane's cells will be, among what it receives.
     holders = range(0, have.lanes, 16)
     cells = [cell for lane in holders for cell in have.cells()[lane]]
+    if not set(want.element_cells) <= set(cells):
+        return False
     picks = [cells.index(cell) for cell in want.element_cells]
     for corner, atom in fragments.read_atoms(b, source).items():
         narrowed = atom.to(fragment.fragment.dtype)

@@ -89,6 +89,30 @@ def test_a_users_pipeline_of_any_tile_has_no_race(target, stages, tile, warps):
     assert_array_equal(out, expected)
 
 
+@cm.kernel
+def _peeking(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, peeks: cm.Const):
+    tile = cm.Shape(32, 32, 32)
+    acc = cm.Fragment.full(Role.ACC, tile, 0, out.dtype)
+    for x, y in cm.pipeline(a, b, tile=tile):
+        cm.block_mma(x, y, acc)
+        if peeks:
+            acc += cm.cast(x[0, 0], out.dtype)
+    cm.store(out, acc)
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201+wave64", "gfx942"])
+@pytest.mark.parametrize("acc", [np.float16, np.float32])
+@pytest.mark.parametrize("peeks", [False, True])
+def test_tiles_are_widened_on_their_way_in_unless_the_kernel_reads_them(target, acc, peeks):
+    (a, b), out = _operands(32, 32, 32, "CC", (cm.e2m3, cm.e2m3)), np.zeros((32, 32), acc)
+
+    _peeking.launch(a, b, out, peeks, device=f"emu:{target}")
+    compiled = _peeking.compile(a, b, out, peeks, target="gfx1100")
+
+    assert_array_equal(out, product(a, b) + peeks * float(a[0, 0]))
+    assert compiled.shared_bytes == 2 * 32 * 32 * (1 if peeks else 2)
+
+
 # The lanes that each phase of a 16-byte access serves, in fours, within 32 lanes.
 _IN_ORDER = [[0, 1], [2, 3], [4, 5], [6, 7]]
 _CROSSED = [[0, 5], [1, 4], [2, 7], [3, 6]]
