@@ -78,17 +78,13 @@ class Expr:
     def __len__(self) -> int:
         return self.width
 
-    def __bool__(self) -> NoReturn:
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise KernelError(
             f"{self!r} is used where Python needs a value at compile time",
             hint="Pass it as a cm.Const argument, or compute with cm's own functions.",
         )
 
-    __index__ = __int__ = __float__ = __bool__
-
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        self.__bool__()
-
+    __bool__ = __index__ = __int__ = __float__ = __array__ = refuse
     __hash__ = object.__hash__
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)

@@ -50,6 +50,7 @@ class Evaluator(abc.ABC):
         self.builder = builder
         self.captures = captures
         self.frames: list[Frame] = []
+        self.iterators: dict[int, int] = {}  # `branches` where each was given a name, by id
         self.branches = 0  # how many run-time branches and loops are open
 
     @abc.abstractmethod
@@ -92,13 +93,19 @@ class Evaluator(abc.ABC):
         frame: Frame | None = self.frames[-1]
         while frame:
             if name in frame.names:
-                return defined(frame.names[name], name)
+                return self._usable(defined(frame.names[name], name), name)
             if name in frame.own:
                 raise KernelError(f"{name} is used before it is assigned")
             frame = frame.parent
         if name in (free := function.__code__.co_freevars):
             return self.captures.read(function, cell_of, free.index(name), name)
         return self.captures.read(function, global_of, name)
+
+    def _usable(self, value: Any, name: str) -> Any:
+        if isinstance(value, Iterator) and self.branches > self.iterators.get(id(value), 0):
+            cause = f"the iterator {name} would advance inside a run-time branch or loop"
+            raise KernelError(cause, hint="It exists only at compile time. Make a list of it.")
+        return value
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         return self.captures.read(self.evaluate(node.value), getattr, node.attr)
@@ -163,6 +170,7 @@ class Evaluator(abc.ABC):
     def _Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, position: int) -> Any:
             right = self.evaluate(node.comparators[position])
+            _require_comparable(node.ops[position], left, right)
             holds = _OTHERS[type(node.ops[position])](left, right)
             if position + 1 == len(node.ops):
                 return holds
@@ -235,6 +243,15 @@ class Evaluator(abc.ABC):
         return dict(
             self._comprehension(node, lambda: (self.evaluate(node.key), self.evaluate(node.value)))
         )
+
+
+def _require_comparable(kind: ast.cmpop, left: Any, right: Any) -> None:
+    """Refuses what Python would answer at once, by identity, whatever the run-time values."""
+    if isinstance(kind, ast.In | ast.NotIn) and is_run_time(left):
+        raise KernelError("`in` needs a value that is known at compile time", hint="Use == and or.")
+    whole = [x for x in (left, right) if is_run_time(x) and not isinstance(x, Expr | tuple | list)]
+    if isinstance(kind, ast.Eq | ast.NotEq) and whole:
+        raise KernelError(f"cannot compare {whole[0]!r} as a whole", hint="Compare its cells.")
 
 
 def defined(value: Any, name: str) -> Any:

@@ -6,7 +6,7 @@ import ast
 import functools
 import inspect
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,9 @@ class Interpreter(Executor):
         if not is_library(kind.__module__) and inspect.isfunction(kind.__call__):
             return self.call(read(function, getattr, "__call__"), *args, **kwargs)
         if is_run_time(args) and isinstance(function, Hashable):
+            is_lookup = isinstance(getattr(function, "__self__", None), dict | set)
+            if (is_lookup or function in (str, repr, format, hash)) and isinstance(args[0], Expr):
+                args[0].refuse()
             if isinstance(function, type) and issubclass(function, np.generic):
                 return cast(args[0], dtypes.as_dtype(function))
             function = REPLACEMENTS.get(function, function)
@@ -125,6 +128,7 @@ class Interpreter(Executor):
         frame = Frame(
             function, names | {RETURNED: False, RESULT: UNSET}, parent, assigned_names(node)
         )
+        self.iterators |= {id(x): self.branches for x in names.values() if isinstance(x, Iterator)}
         frame.compile_time = bool(self.frames) and not is_run_time(list(names.values()))
         body = (
             node.body

@@ -6,12 +6,16 @@ region of run-time code rebinds a slot, a carrier keeps its value in IR variable
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from coopmat.errors import KernelError
 from coopmat.ir import Expr
 from coopmat.ir.builder import SCALARS
+from coopmat.language.captures import is_library
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment
 from coopmat.language.frames import UNSET, Frame, Undefined
@@ -24,14 +28,26 @@ MAYBE_UNASSIGNED = Undefined(
     "Give it a value before that.",
 )
 ALIASED = Undefined(
-    "it shares a fragment with a name that is rebound in a run-time branch or loop",
-    "Rebinding copies, so the two would part. Use .copy(), or change the fragment in place.",
+    "it shares a fragment or list with a name that is rebound in a run-time branch or loop",
+    "Rebinding copies, so the two would part. Use .copy(), or change it in place.",
 )
 
 
 def same(a: Any, b: Any) -> bool:
-    plain = type(a) is type(b) and type(a) in (int, bool, float, str)
+    plain = type(a) is type(b) and type(a) in (int, bool, float, str, bytes)
     return a is b or (plain and repr(a) == repr(b))
+
+
+def _state(item: Any) -> list[Any] | None:
+    """What a mutable object holds, if it is not a list, dict or set."""
+    if isinstance(item, np.ndarray):
+        return [item.tobytes()]
+    if isinstance(item, MutableSequence):
+        return list(item)
+    is_users = isinstance(item, SimpleNamespace) or not is_library(type(item).__module__)
+    if is_users and hasattr(item, "__dict__") and not isinstance(item, type):
+        return list(vars(item).values())
+    return None
 
 
 class Snapshot:
@@ -40,6 +56,7 @@ class Snapshot:
     def __init__(self, frames: Iterable[Frame]) -> None:
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._frames: set[int] = set()
+        self._fixed: dict[int, tuple[Any, list[Any]]] = {}  # other objects, which must not change
         for frame in frames:
             self._visit(frame)
         self.values = self.now()
@@ -57,9 +74,20 @@ class Snapshot:
                 self._visit(part)
         elif isinstance(frame := getattr(item, "defined_in", None), Frame):
             self._visit(frame)
+        elif id(item) not in self._fixed and (state := _state(item)) is not None:
+            self._fixed[id(item)] = item, state
+            # No deeper than its own lists: an object from outside may lead to a whole program.
+            self._fixed |= {id(x): (x, list(x)) for x in state if isinstance(x, list)}
 
     def now(self) -> Values:
         """What those containers hold at this moment."""
+        for item, before in self._fixed.values():
+            after = _state(item) or []
+            if len(after) != len(before) or not all(map(same, after, before)):
+                raise KernelError(
+                    f"a {type(item).__name__} changes inside a run-time branch or loop",
+                    hint="It exists only at compile time. Keep such state in names or in a list.",
+                )
         values: Values = {}
         for identity, (container, saved) in self._saved.items():
             is_list = isinstance(container, list)
@@ -201,9 +229,11 @@ def store_all(carriers: dict[Slot, Carrier], values: Values) -> None:
 
 
 def aliases(carriers: dict[Slot, Carrier], values: Values) -> set[Slot]:
-    """The slots whose fragment is also that of an earlier slot which a carrier will copy."""
+    """The slots whose fragment or list is also that of an earlier slot which a carrier will copy."""
     owners: dict[int, Slot] = {}
     for slot in values:
+        if isinstance(values[slot], list) and isinstance(carriers.get(slot), SequenceCarrier):
+            owners.setdefault(id(values[slot]), slot)
         for _, value in carriers[slot].copies(values[slot]) if slot in carriers else ():
             if isinstance(value, Fragment):
                 owners.setdefault(id(value), slot)

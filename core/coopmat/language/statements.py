@@ -77,6 +77,8 @@ class Executor(Evaluator):
         match target:
             case ast.Name(id=name):
                 self.frames[-1].names[name] = value
+                if isinstance(value, Iterator):
+                    self.iterators[id(value)] = self.branches
                 if isinstance(value, Expr) and isinstance(value.operand, Value):
                     self.builder.names.setdefault(value.operand.id, name)
             case ast.Subscript():

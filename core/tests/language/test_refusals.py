@@ -1,5 +1,7 @@
 """Python that a kernel cannot hold gives one error, with the user's line, and writes nothing."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -111,6 +113,40 @@ def unrolls_too_far(out):
         out[0, 0] = i
 
 
+def hidden_state(out):
+    counts = np.zeros(1)
+    for _ in range(len(out)):  # here
+        counts[0] += 1
+
+
+def changed_object(out):
+    state = types.SimpleNamespace(items=[0])
+    if out[0, 0] > 0:  # here
+        state.items[0] = 1
+
+
+def advancing_iterator(out):
+    numbers = iter([1, 2, 3])
+    for i in range(3):
+        out[0, i] = next(numbers)  # here
+
+
+def aliased_list(out):
+    first = second = [0, 0]
+    if out[0, 0] > 0:
+        first = [1, 1]
+    second[0] = first[0]  # here
+
+
+def run_time_key(out):
+    out[0, 0] = {1: 5}.get(out[0, 1], 0)  # here
+
+
+def compares_a_tensor(out):
+    if out == 0:  # here
+        out[0, 0] = 1
+
+
 def float_index(out):
     out[0.5, 0] = 1  # here
 
@@ -136,6 +172,12 @@ def float_index(out):
         (leaves_a_pipeline, "cannot leave"),
         (epilogue_writes, "not write"),
         (unrolls_too_far, "at most 4096"),
+        (hidden_state, "ndarray changes inside"),
+        (changed_object, "list changes inside"),
+        (advancing_iterator, "would advance"),
+        (aliased_list, "fragment or list"),
+        (run_time_key, "needs a value at compile time"),
+        (compares_a_tensor, "as a whole"),
         (float_index, "must be an integer"),
     ],
 )
