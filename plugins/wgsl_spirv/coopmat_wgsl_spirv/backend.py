@@ -15,6 +15,7 @@ from coopmat.sdk import (
     MatmulProblem,
     Registers,
     Schedule,
+    Tiling,
     fragments,
     hookimpl,
 )
@@ -25,6 +26,8 @@ from coopmat_wgsl_spirv.shader.interface import Interface
 from coopmat_wgsl_spirv.spirv import assembler
 from coopmat_wgsl_spirv.spirv import emitter as spirv
 from coopmat_wgsl_spirv.wgsl import emitter as wgsl
+
+_USUAL_REGISTERS = 256
 
 
 class Backend:
@@ -41,6 +44,18 @@ class Backend:
     @hookimpl
     def coopmat_matmul_schedule(self, target: cm.Target, problem: MatmulProblem) -> Schedule:
         return schedules.matmul_schedule(target, problem)
+
+    @hookimpl
+    def coopmat_declare_fragment(
+        self, lowering: Lowering, fragment: ir.Fragment, tiling: Tiling
+    ) -> Registers:
+        # No driver tells of spills, so this is all that the report can say of them.
+        cells = len(tiling.corners()) * tiling.atom.elements_per_lane
+        if cells > _USUAL_REGISTERS:
+            lowering.notes[f"{fragment.name} has {cells:,} cells in each thread: it may spill"] = (
+                None
+            )
+        return Registers.declare(lowering, fragment, tiling)
 
     @hookimpl
     def coopmat_fill(self, lowering: Lowering, fragment: Registers, value: ir.Expr) -> bool | None:

@@ -57,68 +57,67 @@ _BYTES = (i8, i8, i32), (u8, u8, u32)
 _ANY_BYTES = [(a, b, i32) for a, b in itertools.product((i8, u8), repeat=2)]
 _ALL = (16, 32, 64)
 _WIDE: frozenset[Feature] = frozenset({"f16", "int64", "f64", "int64_atomics"})
-_AMD_BYTES = _products([Shape(16, 16, 16)], *_ANY_BYTES)
+_CUBE_8, _CUBE_16 = Shape(8, 8, 8), Shape(16, 16, 16)
+_AMD_BYTES = _products([_CUBE_16], *_ANY_BYTES)
 
-
-def _vendor(
-    description: str, lanes: int, shared_bytes: int, products: frozenset[Product]
-) -> Profile:
-    modes = _modes(SignedZeroInfNanPreserve=_ALL, RoundingModeRTE=_ALL, DenormPreserve=(16,))
-    return Profile("spirv", description, lanes, shared_bytes, 1024, _WIDE, products, modes)
-
-
-_LAVAPIPE = replace(
-    _vendor(
-        "Mesa's software driver, on a CPU with 256-bit vectors",
-        *(8, 32 << 10, _products([Shape(8, 8, 8)], *_HALVES, *_BYTES)),
-    ),
-    max_threads=256,
-    features=_WIDE | {"lockstep"},
-    float_modes=_modes(SignedZeroInfNanPreserve=_ALL, RoundingModeRTE=_ALL),
+_GPU = Profile(
+    "spirv",
+    "",
+    lanes=32,
+    shared_bytes=32 << 10,
+    max_threads=1024,
+    features=_WIDE,
+    float_modes=_modes(SignedZeroInfNanPreserve=_ALL, RoundingModeRTE=_ALL, DenormPreserve=(16,)),
 )
+_WEBGPU = Profile("wgsl", "any WebGPU device", max_threads=256)
+_WEBGPU_F16 = replace(_WEBGPU, description="WebGPU with shader-f16", features=frozenset({"f16"}))
+
+
+def _dawn(device: str, lanes: int, products: frozenset[Product]) -> Profile:
+    description = f"Dawn's subgroup matrices on {device}"
+    return replace(_WEBGPU_F16, description=description, lanes=lanes, products=products)
+
 
 OFFLINE = {
     "spirv": Profile("spirv", "any Vulkan 1.3 device, without cooperative matrices"),
-    "spirv-nvidia": _vendor(
-        "NVIDIA under Vulkan, from Turing on",
-        *(32, 48 << 10),
-        _products([Shape(16, 16, 16), Shape(16, 8, 16), Shape(16, 8, 8)], *_HALVES)
+    "spirv-nvidia": replace(
+        _GPU,
+        description="NVIDIA under Vulkan, from Turing on",
+        shared_bytes=48 << 10,
+        products=_products([_CUBE_16, Shape(16, 8, 16), Shape(16, 8, 8)], *_HALVES)
         | _products([Shape(16, 16, 32), Shape(16, 8, 32)], *_BYTES),
     ),
-    "spirv-amd": _vendor(
-        "AMD under Vulkan, from RDNA3 on",
-        *(32, 32 << 10),
-        _products([Shape(16, 16, 16)], *_HALVES)
+    "spirv-amd": replace(
+        _GPU,
+        description="AMD under Vulkan, from RDNA3 on",
+        products=_products([_CUBE_16], *_HALVES)
         | _AMD_BYTES
         | {product._replace(saturating=True) for product in _AMD_BYTES},
     ),
     "spirv-intel": replace(
-        _vendor(
-            "Intel Xe2 under Vulkan",
-            *(16, 32 << 10),
-            _products([Shape(8, 16, 16)], *_HALVES, (bf16, bf16, f32))
-            | _products([Shape(8, 16, 32)], *_BYTES),
-        ),
+        _GPU,
+        description="Intel Xe2 under Vulkan",
+        lanes=16,
         features=frozenset({"f16", "int64"}),
+        products=_products([Shape(8, 16, 16)], *_HALVES, (bf16, bf16, f32))
+        | _products([Shape(8, 16, 32)], *_BYTES),
     ),
-    "spirv-lavapipe": _LAVAPIPE,
-    "wgsl": Profile("wgsl", "any WebGPU device", max_threads=256),
-    "wgsl-f16": Profile("wgsl", "WebGPU with shader-f16", 1, 16 << 10, 256, frozenset({"f16"})),
-    "wgsl-dawn-apple": Profile(
-        *("wgsl", "Dawn's subgroup matrices on Apple silicon", 32, 16 << 10, 256),
-        frozenset({"f16"}),
-        _products([Shape(8, 8, 8)], (f32, f32, f32), (f16, f16, f16)),
+    "spirv-lavapipe": replace(
+        _GPU,
+        description="Mesa's software driver, on a CPU with 256-bit vectors",
+        lanes=8,
+        max_threads=256,
+        features=_WIDE | {"lockstep"},
+        products=_products([_CUBE_8], *_HALVES, *_BYTES),
+        float_modes=_modes(SignedZeroInfNanPreserve=_ALL, RoundingModeRTE=_ALL),
     ),
-    "wgsl-dawn-nvidia": Profile(
-        *("wgsl", "Dawn's subgroup matrices on NVIDIA under Vulkan", 32, 16 << 10, 256),
-        frozenset({"f16"}),
-        _products([Shape(16, 16, 16)], *_HALVES),
+    "wgsl": _WEBGPU,
+    "wgsl-f16": _WEBGPU_F16,
+    "wgsl-dawn-apple": _dawn(
+        "Apple silicon", 32, _products([_CUBE_8], (f32, f32, f32), _HALVES[1])
     ),
-    "wgsl-dawn-lavapipe": Profile(
-        *("wgsl", "Dawn's subgroup matrices on lavapipe", 8, 16 << 10, 256),
-        frozenset({"f16"}),
-        _products([Shape(8, 8, 8)], *_HALVES),
-    ),
+    "wgsl-dawn-nvidia": _dawn("NVIDIA under Vulkan", 32, _products([_CUBE_16], *_HALVES)),
+    "wgsl-dawn-lavapipe": _dawn("lavapipe", 8, _products([_CUBE_8], *_HALVES)),
 }
 
 KNOWN = dict(OFFLINE)  # and those of the devices that have been opened

@@ -54,6 +54,18 @@ def test_fragments_are_filled_mapped_and_converted_in_the_simulator(target, dtyp
     assert_array_equal(d, 2 * product(a, b) - 1)
 
 
+def test_the_report_warns_of_a_fragment_too_large_for_registers():
+    @cm.kernel
+    def clear(d: cm.Tensor):
+        cm.store(d, cm.Fragment.full(Role.ACC, cm.Shape(32, 16, 16), 0, cm.f32))
+
+    def notes(target):
+        return str(clear.compile(np.zeros((32, 16), np.float32), target=target).report)
+
+    assert "512 cells in each thread" in notes("wgsl")
+    assert "spill" not in notes("spirv-nvidia")
+
+
 def test_spirv_maps_and_converts_a_matrix_where_it_lies():
     a = integers(16, 16)
 

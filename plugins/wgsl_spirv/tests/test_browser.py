@@ -21,9 +21,10 @@ SOFTWARE_WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 
 
 @pytest.fixture
-def page():
+def page(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    with subprocess.Popen([sys.executable, SERVER], **pipes) as server:
+    environment = os.environ | {"TMPDIR": str(tmp_path)}  # it is killed before it can clean up
+    with subprocess.Popen([sys.executable, SERVER], env=environment, **pipes) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0]
         finally:
