@@ -23,7 +23,7 @@ TEST_PACKAGES += nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 TOOL_PACKAGES += nvidia-cuda-nvcc-cu12 triton
 endif
 
-.PHONY: demo test lint tools test-slow test-all wheels gpu-check
+.PHONY: demo test lint tools test-slow test-all conform wheels gpu-check
 .DELETE_ON_ERROR:
 
 demo: .venv/.installed
@@ -47,6 +47,14 @@ test-slow: tools
 
 test-all: tools
 	. .tools/env.sh && COOPMAT_REQUIRE_TOOLS=1 $(PYTEST) -m "not gpu"
+
+# What CI has no time for. DEVICES and LEVEL choose other runs.
+DEVICES ?= cpu c sim:sm_80 emu:sm_80 sim:sm_120a emu:sm_120a
+LEVEL ?= full
+conform: .venv/.installed
+	status=0; for device in $(DEVICES); do \
+		$(BIN)/coopmat conform --device $$device --level $(LEVEL) --jobs 2 || status=1; \
+	done; exit $$status
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("coopmat needs Python 3.11 or later: name one with make PYTHON=...")'
