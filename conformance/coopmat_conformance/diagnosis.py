@@ -116,9 +116,12 @@ def product_suspects(a: Values, b: Values, c: Values, *types: cm.DType) -> Itera
         yield "B is read with the wrong signedness", a @ other_b + c
         yield "A and B are read with the wrong signedness", other_a @ other_b + c
     k = np.arange(a.shape[-1])
-    for name, order in _k_orders(k):
-        if order.max(initial=0) < k.size:
-            yield f"A and B differ in their k order: {name}", a[..., order] @ b + c
+    for name, order in _orders(k.size, "k"):
+        yield f"A and B differ in their k order: {name}", a[..., order] @ b + c
+    for name, order in _orders(a.shape[-2], "the row"):
+        yield f"the layouts of A and D disagree: {name}", a[..., order, :] @ b + c
+    for name, order in _orders(b.shape[-1], "the column"):
+        yield f"the layouts of B and D disagree: {name}", a @ b[..., order] + c
     for kept in {k.size // 2, k.size - 1}:
         yield f"only the first {kept} steps of k are summed", a @ (b * (k < kept)[:, None]) + c
 
@@ -128,10 +131,12 @@ def _other_sign(values: Values, dtype: cm.DType) -> Values:
     return values % span if dtype.min else (values + span / 2) % span - span / 2
 
 
-def _k_orders(k: Values) -> Iterator[tuple[str, Values]]:
-    yield "one is reversed", k[::-1]
-    bits = range(max(k.size - 1, 0).bit_length())
+def _orders(size: int, index: str) -> Iterator[tuple[str, Values]]:
+    """The ways to get an index wrong that one wrong basis of a layout gives."""
+    n, bits = np.arange(size), range((size & -size).bit_length() - 1)
+    yield f"{index} is reversed", n[::-1]
     for i in bits:
-        yield f"bit {i} of k is flipped", k ^ 1 << i
+        yield f"bit {i} of {index} is flipped", n ^ 1 << i
     for i, j in itertools.combinations(bits, 2):
-        yield f"bits {i} and {j} of k are swapped", k ^ ((k >> i ^ k >> j) & 1) * (1 << i | 1 << j)
+        differ = (n >> i ^ n >> j) & 1
+        yield f"bits {i} and {j} of {index} are swapped", n ^ differ * (1 << i | 1 << j)

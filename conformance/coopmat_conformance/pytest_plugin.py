@@ -128,7 +128,7 @@ class Run:
         self._stopped = True
         self._pool.halt()
         self._threads.shutdown(cancel_futures=True)
-        if self._options.collectonly:
+        if self._options.collectonly or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
         self.report = report = Report(
             **dict(self.subject),

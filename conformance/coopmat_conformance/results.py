@@ -38,6 +38,7 @@ class Result(BaseModel):
     seconds: float = 0
     message: str = ""
     difference: Difference | None = None
+    output: str = ""  # what the driver or the kernel printed meanwhile
     rerun: str = ""
 
     def explanation(self) -> str:
@@ -51,6 +52,7 @@ class Result(BaseModel):
             lines += [f"  {row}" for row in found.picture]
             lines += [f"Lanes with wrong cells: {spans(found.lanes)}"] * bool(found.lanes)
             lines += [f"Likely cause: {found.cause}"] * bool(found.cause)
+        lines += [self.output.rstrip()] * bool(self.output)
         return "\n".join([*lines, f"Rerun: {self.rerun}"])
 
 

@@ -19,7 +19,7 @@ Listed = tuple[str, bool, str | None]  # a case's id, whether it is quick, and i
 
 _TO_OPEN = 60  # seconds at least, since a driver may take longer to start than a case to run
 _GRACE = 2  # seconds in which a worker that hangs writes its own traceback
-_LOG_LINES = 12
+_MOST_OUTPUT = 2000  # bytes
 
 
 class WorkerError(Exception):
@@ -52,14 +52,13 @@ def _serve(pipe: Connection, log: str, device: str | None, target: str | None) -
 class _Worker:
     def __init__(self, log: Path, device: str | None, target: str | None) -> None:
         context, self._log = multiprocessing.get_context("spawn"), log
-        log.write_bytes(b"")
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, str(log), device, target))
         self.process.start()
         theirs.close()
 
     def ask(self, request: Any, seconds: float) -> Any:
-        start, known = time.monotonic(), self._log.stat().st_size
+        start = time.monotonic()
         try:
             if request:
                 self._pipe.send(request)
@@ -76,8 +75,14 @@ class _Worker:
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         late = time.monotonic() - start >= seconds
         cause = f"it hung: no answer in {seconds:g} s" if late else f"it crashed: {how}"
-        lines = self._log.read_bytes()[known:].decode(errors="replace").strip().splitlines()
-        raise WorkerError("\n".join([cause, *(lines[:_LOG_LINES] if request else lines)]))
+        raise WorkerError(cause if request else f"{cause}\n{self.output()}")
+
+    def output(self) -> str:
+        """The beginning of what it has printed since this was last asked."""
+        with self._log.open("rb+") as file:
+            printed = file.read(_MOST_OUTPUT)
+            file.truncate(0)
+        return printed.decode(errors="replace")
 
     def stop(self) -> None:
         self.process.kill()
@@ -119,8 +124,9 @@ class Pool:
         try:
             answer: tuple[Result, bool] = worker.ask((name, self._timeout), self._timeout)
         except WorkerError as error:
-            return Result(id=name, outcome="failed", message=str(error))
+            return Result(id=name, outcome="failed", message=str(error), output=worker.output())
         result, spoiled = answer
+        result.output = worker.output()
         if spoiled:
             worker.stop()
         else:

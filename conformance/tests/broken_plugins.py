@@ -154,6 +154,7 @@ BACK_ENDS = {
     "without-its-assembler": WithoutItsAssembler,
     "in-markup": InMarkup,
     "swapped-lanes": declaring(Role.ACC, _swapped_lanes),
+    "swapped-lanes-of-a": declaring(Role.A, _swapped_lanes),
     "swapped-lanes-of-b": declaring(Role.B, _swapped_lanes),
     "k-order": miswriting(ops.Mma, lambda op, text: text.replace("i)[k]", "i)[k ^ 2]")),
     "half-of-k": miswriting(ops.Mma, lambda op, text: text.replace("k < 8", "k < 4")),

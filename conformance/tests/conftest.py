@@ -10,17 +10,26 @@ import pytest
 
 
 @pytest.fixture
-def broken(tmp_path_factory, monkeypatch, need):
-    """Installs `broken_plugins` for the processes that a test starts."""
+def install(tmp_path_factory, monkeypatch):
+    """Installs a plugin of one module, for the processes that a test starts."""
+
+    def installed(name, source):
+        site = tmp_path_factory.mktemp("site")
+        (site / f"{name}.py").write_text(source, "utf-8")
+        info = site / f"{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[coopmat]\n{name} = {name}\n")
+        monkeypatch.syspath_prepend(site)
+        monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+    return installed
+
+
+@pytest.fixture
+def broken(install, need):
     need(shutil.which("cc"), "a C compiler")
-    site = tmp_path_factory.mktemp("site")
-    shutil.copy(Path(__file__).with_name("broken_plugins.py"), site)
-    info = site / "broken-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: broken\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[coopmat]\nbroken = broken_plugins\n")
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    install("broken_plugins", Path(__file__).with_name("broken_plugins.py").read_text("utf-8"))
 
 
 class Done(NamedTuple):

@@ -61,6 +61,7 @@ def test_the_run_goes_on_after_a_crash_or_a_hang(broken, conform, fault, jobs):
     done = conform("--device", fault, *THREE, "--timeout", 4, "--jobs", jobs)
     assert done.outcomes == {BEFORE: "passed", ATOMIC: "failed", AFTER: "passed"}
     assert done.code == 1
+    assert "in run" in done.report["cases"][1]["output"]  # the worker's traceback
 
 
 def test_cases_after_the_last_failure_allowed_are_not_run(broken, conform):
@@ -130,7 +131,7 @@ def test_the_page_stands_alone_draws_wrong_cells_and_keeps_names_as_text(broken,
             words.append(data)
 
     Reader().feed((tmp_path / "page.html").read_text("utf-8"))
-    assert words.count(done.report["description"]) == 1  # the row of that name, in the matrix
+    assert words.count(done.report["description"]) == 2  # and a row has that name
     assert "<script>" in done.report["description"]
     assert "script" not in tags
     assert tags.count("svg") == done.report["counts"]["failed"] > 0

@@ -11,6 +11,7 @@ F32, I8 = "row/mma8.f32", "row/mma8.i8"
 CAUGHT = {
     "swapped-lanes": (f"{F32}/positions/probed-acc-cells", "Lanes with wrong cells: 1-2, 5-6"),
     "swapped-lanes-of-b": (f"{F32}/positions/probed-b-cells", "differ from the declared layout"),
+    "swapped-lanes-of-a": (f"{F32}/values/exact", "bits 0 and 1 of the row are swapped"),
     "k-order": (f"{F32}/values/exact", "k order: bit 1 of k is flipped"),
     "half-of-k": (f"{F32}/values/exact", "only the first 4 steps of k"),
     "dropped-c": (f"{F32}/values/exact", "C is dropped"),
@@ -37,7 +38,7 @@ CAUGHT = {
     "continue-breaks": ("control/break-and-continue", "are wrong"),
     "disowns-f16": ("fragment/f16-f16-f32/5x7x3-tiles", "UnsupportedError"),
     "does-nothing": (f"{F32}/values/exact", "never written"),
-    "one-block": ("threads/positions/3-warps", "never written"),
+    "one-block": ("arithmetic/i32/add", "never written"),
     "spoils-an-input": (f"{F32}/values/exact", "written to the read-only argument 0"),
     "crash": ("atomic/i32/add-global", "it crashed: Segmentation fault"),
     "hang": ("atomic/i32/add-global", "it hung: no answer in 3 s"),
