@@ -151,8 +151,8 @@ def _twice(x: cm.Tensor, y: cm.Tensor, d: cm.Tensor, role: cm.Const, shape: cm.C
     again = cm.cast(acc, x.dtype, role=role)
     then = Shape(shape.m, 8, shape.n) if role is Role.A else Shape(8, shape.n, shape.m)
     other = Fragment.load(Role.B if role is Role.A else Role.A, then, y)
-    operands = (again, other) if role is Role.A else (other, again)
-    cm.store(d, cm.execute(*operands, Fragment.full(Role.ACC, then, 0, d.dtype)))
+    lhs, rhs = (again, other) if role is Role.A else (other, again)
+    cm.store(d, cm.execute(lhs, rhs, Fragment.full(Role.ACC, then, 0, d.dtype)))
 
 
 def _chain(rig: Rig, role: Role, dtype: cm.DType, shape: Shape) -> None:
