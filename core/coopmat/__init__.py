@@ -45,6 +45,7 @@ from coopmat.language.math import (
     erf,
     exp,
     exp2,
+    fast_exp2,
     floor,
     fma,
     gelu,
@@ -89,14 +90,29 @@ from coopmat.language.threads import (
     warp_id,
     warp_size,
 )
+from coopmat.language.tile import (
+    column_max,
+    column_sum,
+    elementwise,
+    exp_difference,
+    gather,
+    reduce,
+    row_max,
+    row_sum,
+    transpose,
+)
 from coopmat.layout import Layout, Role, Shape, cdiv
+from coopmat.ops.attention import attention
 from coopmat.ops.matmul import matmul
+from coopmat.ops.quantize import quantize
+from coopmat.ops.quantized import Quantized
 from coopmat.plugin import target, targets
 from coopmat.runtime.array import Array, TensorSpec, packed
 from coopmat.runtime.compiled import Compiled, Report
 from coopmat.runtime.device import Device
 from coopmat.runtime.devices import device, devices
 from coopmat.runtime.kernel import Kernel, kernel
+from coopmat.sim.profile import profile
 
 __all__ = [
     "ArgumentError",
@@ -113,6 +129,7 @@ __all__ = [
     "Layout",
     "MmaSpec",
     "Numerics",
+    "Quantized",
     "Report",
     "Role",
     "Scales",
@@ -130,6 +147,7 @@ __all__ = [
     "atomic_min",
     "atomic_or",
     "atomic_xor",
+    "attention",
     "barrier",
     "bf16",
     "bitcast",
@@ -139,6 +157,8 @@ __all__ = [
     "cast",
     "cdiv",
     "ceil",
+    "column_max",
+    "column_sum",
     "cos",
     "device",
     "devices",
@@ -150,15 +170,19 @@ __all__ = [
     "e5m2",
     "e5m2fnuz",
     "e8m0",
+    "elementwise",
     "erf",
     "execute",
     "exp",
     "exp2",
+    "exp_difference",
     "f16",
     "f32",
     "f64",
+    "fast_exp2",
     "floor",
     "fma",
+    "gather",
     "gelu",
     "grid_size",
     "i4",
@@ -181,8 +205,13 @@ __all__ = [
     "packed",
     "pipeline",
     "pow",
+    "profile",
+    "quantize",
+    "reduce",
     "relayout",
     "rint",
+    "row_max",
+    "row_sum",
     "rsqrt",
     "shared",
     "shuffle",
@@ -198,6 +227,7 @@ __all__ = [
     "thread_id",
     "tile_count",
     "tiles",
+    "transpose",
     "trunc",
     "u4",
     "u8",

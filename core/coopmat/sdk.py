@@ -3,7 +3,7 @@
 The hooks are described in `coopmat.plugin.hookspecs`.
 """
 
-from coopmat.capability import MatmulProblem, Schedule
+from coopmat.capability import AttentionProblem, MatmulProblem, Schedule
 from coopmat.capability.target import Feature
 from coopmat.compiler import blocks, conversions, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
@@ -14,6 +14,7 @@ from coopmat.compiler.llvm.emitter import LlvmEmitter
 from coopmat.compiler.llvm.text import Typed
 from coopmat.compiler.lowering import Lowering
 from coopmat.compiler.optimizer import Optimizer
+from coopmat.compiler.scaling import BlockScales
 from coopmat.dtypes import UNSIGNED
 from coopmat.errors import Location
 from coopmat.language.signature import NARROW_LIMIT
@@ -23,8 +24,10 @@ from coopmat.plugin import hookimpl
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
 from coopmat.runtime.native import Owner, Parameters
+from coopmat.runtime.simulator import CheckingDevice
 from coopmat.sim.engine import Engine, Grid, batches
 from coopmat.sim.flow import Scheduler, meeting_points
+from coopmat.sim.launch import Launch, shared_cell
 from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
 from coopmat.sim.spaces import Spaces, Span
@@ -33,13 +36,17 @@ __all__ = [
     "NARROW_LIMIT",
     "UNSIGNED",
     "Accelerator",
+    "AttentionProblem",
     "Binary",
+    "BlockScales",
     "Cell",
     "CellFunction",
+    "CheckingDevice",
     "Engine",
     "Feature",
     "Grid",
     "Home",
+    "Launch",
     "LlvmEmitter",
     "Location",
     "Lowering",
@@ -72,6 +79,7 @@ __all__ = [
     "matrix_moves",
     "meeting_points",
     "remove_dead_code",
+    "shared_cell",
     "steps",
     "store_matrices",
     "warp_corner",

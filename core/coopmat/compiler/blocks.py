@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coopmat.capability import MmaSpec
-from coopmat.compiler import opaque
+from coopmat.compiler import opaque, scaling
 from coopmat.compiler.homes import Home, Registers, warp_corner
 from coopmat.dtypes import DType
-from coopmat.ir import Expr, Memory, Scalar, Window, ops, walk
+from coopmat.ir import Expr, Fragment, Memory, Scalar, Window, ops, walk
 from coopmat.layout import Role, Swizzle, Tiling, cdiv
 
 if TYPE_CHECKING:
@@ -169,19 +169,64 @@ def pipeline(b: Lowering, op: ops.Pipeline) -> None:
 def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
     home = b.home(op.acc)
     assert isinstance(home, Registers)
-    tiling = Tiling.over_block(spec.layout(Role.ACC), op.acc.rows, op.acc.cols, b.warps)
-    with b.retiled(home, tiling) as acc:
+    tiling = b.block_tiling(op, spec.layout(Role.ACC))
+    with b.retiled(home, tiling) as acc, _left_operand(b, op, spec) as lhs:
         (top, left), (rows, cols) = warp_corner(b, tiling), tiling.warp_shape
-        lhs = b.window(op.a).cut(op.acc.rows, op.depth).shifted(top, 0)
         rhs = b.window(op.b).cut(op.depth, op.acc.cols).shifted(0, left)
 
-        def loaded(role: Role, dtype: DType, view: Window, *shape: int) -> Home:
+        of_a, of_b = scaling.BlockScales.of(b, op)
+        scales = {Role.A: of_a and of_a.from_line(top), Role.B: of_b and of_b.from_line(left)}
+
+        def loaded(role: Role, dtype: DType, view: Window, k: Any, *shape: int) -> Home:
             wanted = Tiling.covering(spec.layout(role), shape[0], shape[1]).holding(dtype)
+            factors = scales[role]
+            wanted = wanted.revealed() if factors else wanted
             operand = b.temporary(role, shape[0], shape[1], dtype, wanted)
-            b.load_fragment(operand, view, b.expr(0, dtype))
+            if factors:
+                scaling.load(b, operand, view, factors, k)
+            else:
+                b.load_fragment(operand, view, b.expr(0, dtype))
             return operand
 
-        for k in range(0, op.depth, spec.k):
-            x = loaded(Role.A, op.dtypes[0], lhs.shifted(0, k), rows, spec.k)
-            y = loaded(Role.B, op.dtypes[1], rhs.shifted(k, 0), spec.k, cols)
+        def step(k: Any) -> None:
+            if isinstance(lhs, Window):
+                x = loaded(Role.A, op.dtypes[0], lhs.shifted(top, k), k, rows, spec.k)
+            else:
+                part = Tiling.covering(spec.layout(Role.A), rows, spec.k)
+                atoms = {(row, 0): lhs.atoms[row, k] for row, _ in part.corners()}
+                x = Registers(replace(lhs.fragment, rows=rows, cols=spec.k), part, atoms)
+            y = loaded(Role.B, op.dtypes[1], rhs.shifted(k, 0), k, spec.k, cols)
             b.execute(spec, x, y, acc)
+
+        if (
+            spec.is_emulated and isinstance(op.a, Fragment) and not of_b
+        ):  # too deep to write out, as a rule
+            with b.loop(0, op.depth, spec.k) as k:
+                step(b.assume(k, 0, (op.depth - 1) // spec.k * spec.k))
+        else:
+            for first in range(0, op.depth, spec.k):
+                step(first)
+
+
+@contextlib.contextmanager
+def _left_operand(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> Iterator[Window | Registers]:
+    """A fragment stays in registers if the instruction can read it there, with no padding in k."""
+    if not isinstance(op.a, Fragment):
+        yield b.window(op.a).cut(op.acc.rows, op.depth)
+        return
+    home, layout = b.home(op.a), spec.layout(Role.A)
+    if not (spec.is_emulated or layout.opaque or op.depth % spec.k):
+        held = b.converted(home, op.dtypes[0], Tiling.covering(layout, *op.a.shape, (b.warps, 1)))
+        assert isinstance(held, Registers)
+        yield held
+        return
+    b.notes[f"relayout of {op.a.name} through shared memory"] = None
+    dtype = min(op.a.dtype, op.dtypes[0], key=lambda x: x.itemsize)
+    chunk = 16 // dtype.itemsize
+    pitch = (cdiv(op.depth, chunk) + 1) * chunk  # one more spreads the rows over the banks
+    with b.scratch("left_operand", dtype, op.a.rows * pitch) as memory:
+        view = Window.of(b, memory, op.a.shape, (pitch, 1))
+        b.store_fragment(home, view)
+        b.barrier()
+        yield view
+        b.barrier()

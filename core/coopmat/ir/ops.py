@@ -294,6 +294,24 @@ class CheckIndex(BaseOp):
 
 
 @node
+class Probe(BaseOp):
+    """Hands something to the simulator to show or to count. No emitter sees it.
+
+    | action | parts |
+    | value | a name, an operand |
+    | tensor | a name, its memory, offset, shape and strides |
+    | cell | a key for a fragment, its name, rows and columns, and a cell's row, column and value |
+    | print | text, operands, and the integer keys of fragments |
+    | stop | none: it opens the debugger on all that was handed over |
+    | emulated | how many products a warp does without a matrix unit |
+    """
+
+    action: Literal["value", "tensor", "cell", "print", "stop", "emulated"]
+    parts: tuple[str | int | Operand | Memory, ...] = ()
+    op: Literal["probe"] = "probe"
+
+
+@node
 class If(BaseOp):
     traits = Traits(regions=("then", "otherwise"), removable=True)
     condition: Operand
@@ -357,6 +375,7 @@ class FragmentLoad(BaseOp):
     fragment: Fragment
     view: View
     fill: Operand
+    transport: Literal["lanes"] | None = None  # None leaves it to the back end
     op: Literal["fragment_load"] = "fragment_load"
 
 
@@ -382,7 +401,30 @@ class FragmentCast(BaseOp):
 
 
 @node
+class FragmentReduce(BaseOp):
+    """Folds `source` along `axis`, in any order, by a function of two cells."""
+
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    source: Fragment
+    axis: Literal[0, 1]
+    identity: Operand
+    function: CellFunction
+    op: Literal["fragment_reduce"] = "fragment_reduce"
+
+
+@node
+class FragmentTranspose(BaseOp):
+    traits = Traits(writes=("fragment",), lowered=False)
+    fragment: Fragment
+    source: Fragment
+    op: Literal["fragment_transpose"] = "fragment_transpose"
+
+
+@node
 class FragmentMap(BaseOp):
+    """Sets each cell from those of `sources`. One of a single row or column is repeated."""
+
     traits = Traits(writes=("fragment",), lowered=False)
     fragment: Fragment
     sources: tuple[Fragment, ...]
@@ -462,15 +504,26 @@ class Pipeline(BaseOp):
 
 
 @node
+class Scaling:
+    """Factors for an operand, from its corner on: `block` cells along k share one. Past the edge
+    of `view` they are 1. The product is made in f32, and may be rounded to the operand's type."""
+
+    view: View
+    block: Positive
+
+
+@node
 class BlockMma(BaseOp):
     """`acc += a @ b` over `depth` columns of `a`, by the whole block, in the given types."""
 
     traits = Traits(writes=("acc",), lowered=False)
-    a: View
+    a: View | Fragment
     b: View
     acc: Fragment
     depth: Positive
     dtypes: tuple[DType, DType]
+    a_scales: Scaling | None = None
+    b_scales: Scaling | None = None
     op: Literal["block_mma"] = "block_mma"
 
 
@@ -478,8 +531,9 @@ class BlockMma(BaseOp):
 AnyOp = (
     Compute | Position | Read | Write | Load | Store | Atomic | CopyAsync | CopyCommit | CopyWait
     | Barrier | Shuffle | Mma | LoadMatrix | StoreMatrix | OpaqueLoad | OpaqueStore
-    | Intrinsic | Print | Assert | CheckIndex | If | For | Loop | Jump
+    | Intrinsic | Print | Assert | CheckIndex | Probe | If | For | Loop | Jump
     | FragmentFill | FragmentLoad | FragmentStore | FragmentCast | FragmentMap
+    | FragmentReduce | FragmentTranspose
     | FragmentPack | FragmentUnpack | Execute | Tiles | Pipeline | BlockMma
 )
 # fmt: on

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from coopmat.ir import walk
-from coopmat.ir.ops import AnyOp, CellFunction, Compute, Region, Stage
+from coopmat.ir.ops import AnyOp, CellFunction, Compute, Region, Scaling, Stage
 from coopmat.ir.values import Const, Fragment, Memory, Value, Variable, View
 
 if TYPE_CHECKING:
@@ -75,6 +75,8 @@ class _Printer:
             case Stage():
                 tile = self.text((item.memory, item.offset, item.strides))
                 return f"{self.text(item.source)} in {item.rows}x{item.cols} tiles as {tile}"
+            case Scaling():
+                return f"{self.text(item.view)} for blocks of {item.block}"
             case CellFunction():
                 cells = ", ".join(map(self.declaration, (*item.cells, item.row, item.col)))
                 return f"({cells}) -> {self.text(item.result)}"

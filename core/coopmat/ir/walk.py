@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from coopmat.ir.ops import AnyOp, Region, Stage
+from coopmat.ir.ops import AnyOp, Region, Scaling, Stage
 from coopmat.ir.values import Fragment, Memory, Value, Variable, View
 
 Entity = Value | Variable | Memory | Fragment
@@ -62,4 +62,6 @@ def _entities(items: Iterable[Any]) -> list[Entity]:
             found += _entities((item.memory, item.offset, item.shape, item.strides, item.guard))
         elif kind is Stage:
             found += _entities((item.source,))
+        elif kind is Scaling:
+            found += _entities((item.view,))
     return found

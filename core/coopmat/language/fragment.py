@@ -15,6 +15,7 @@ from coopmat.ir import Expr, ops, walk
 from coopmat.ir.builder import SCALARS
 from coopmat.language import scalars
 from coopmat.language.context import current
+from coopmat.language.scales import checked, product_type, scaled_cell
 from coopmat.language.tensor import Tensor, matrix
 from coopmat.layout import Role, Shape
 
@@ -82,23 +83,36 @@ class Fragment:
         *,
         stride: Any = None,
         order: str = "row",
+        transport: str | None = None,
     ) -> Fragment:
         """Loads from the corner of `view`, converting to `dtype`. Past its edge lies `fill`.
 
         Without `dtype`, an operand keeps the view's type, and an accumulator widens to f32, i32
         or f64. With `stride`, `view` is a flat buffer: see `Tensor.as_matrix`.
+        With `transport="lanes"` each lane loads its own cells, where the target might have used
+        an instruction such as `ldmatrix`.
         """
         if dtype is None and not isinstance(shape, MmaSpec):
             stored = view.dtype if isinstance(view, Tensor) else dtypes.f32
             dtype = dtypes.accumulator(stored) if role is Role.ACC else stored
-        return Fragment.empty(role, shape, dtype).reload(view, fill, stride=stride, order=order)
+        return Fragment.empty(role, shape, dtype).reload(
+            view, fill, stride=stride, order=order, transport=transport
+        )
 
     def reload(
-        self, view: Tensor, fill: Any = 0, *, stride: Any = None, order: str = "row"
+        self,
+        view: Tensor,
+        fill: Any = 0,
+        *,
+        stride: Any = None,
+        order: str = "row",
+        transport: str | None = None,
     ) -> Fragment:
         """As `Fragment.load`, in place."""
+        if transport not in (None, "lanes"):
+            raise KernelError(f"the transport of a load is None or 'lanes', not {transport!r}")
         source = _matrix_for(self, view, stride, order, "Fragment.load").view()
-        current().emit(ops.FragmentLoad, self.ir, source, _cell(fill, self.dtype))
+        current().emit(ops.FragmentLoad, self.ir, source, cell_value(fill, self.dtype), transport)
         return self
 
     @property
@@ -127,7 +141,7 @@ class Fragment:
         return Fragment(role or self.role, *self.shape, dtype or self.dtype, instruction)
 
     def fill(self, value: Any) -> None:
-        current().emit(ops.FragmentFill, self.ir, _cell(value, self.dtype))
+        current().emit(ops.FragmentFill, self.ir, cell_value(value, self.dtype))
 
     def assign(self, source: Fragment) -> Fragment:
         """Copies the cells of `source`, which may have another type and role, into this one."""
@@ -139,10 +153,18 @@ class Fragment:
     def copy(self) -> Fragment:
         return self.like().assign(self)
 
-    def map(self, function: Callable[..., Any], dtype: DType | None = None) -> Fragment:
-        """A new fragment of `function(x)`, or of `function(x, row, col)`, for each cell."""
-        cells = _cell_function([self], _by_arity(function))
-        result = self.like(dtypes.as_dtype(dtype or _result_type([self], cells.result.dtype)))
+    def map(
+        self,
+        function: Callable[..., Any],
+        dtype: DType | None = None,
+        *,
+        out: Fragment | None = None,
+    ) -> Fragment:
+        """`function(x)`, or `function(x, row, col)`, for each cell: a new fragment, or `out`."""
+        cells = cell_function([self], _by_arity(function))
+        dtype = dtypes.as_dtype(dtype or _result_type([self], cells.result.dtype))
+        result = self.like(dtype) if out is None else out
+        _require_same_extent([self, result])
         current().emit(ops.FragmentMap, result.ir, (self.ir,), cells)
         return result
 
@@ -169,25 +191,49 @@ class Fragment:
 def combine(
     function: Callable[..., Any], operands: Sequence[Any], into: Fragment | None = None
 ) -> Fragment:
-    """`function` of fragments and scalars, cell by cell."""
+    """`function` of fragments and scalars, cell by cell. A single row or column is repeated."""
     fragments = [operand for operand in operands if isinstance(operand, Fragment)]
-    _require_same_extent(fragments)
+    shapes = [fragment.shape for fragment in fragments]
+    rows, cols = map(max, zip(*shapes)) if into is None else into.shape
+    for other in fragments:
+        if other.shape[0] not in (1, rows) or other.shape[1] not in (1, cols):
+            raise KernelError(
+                f"{other!r} and the {rows}x{cols} result differ in extent",
+                hint="Only a fragment of one row or one column is repeated to fit.",
+            )
 
     def on_cells(cells: list[Expr], row: Expr, col: Expr) -> Any:
         remaining = iter(cells)
         return function(*(next(remaining) if isinstance(x, Fragment) else x for x in operands))
 
-    cells = _cell_function(fragments, on_cells)
+    cells = cell_function(fragments, on_cells)
     dtype = _result_type(fragments, cells.result.dtype)
     if into is not None and dtype.is_float and not into.dtype.is_float:
         raise KernelError(f"cannot put {dtype} results into {into!r} in place", hint="Use cm.cast.")
-    result = fragments[0].like(dtype) if into is None else into
+    if into is not None:
+        result = into
+    elif (rows, cols) in shapes:
+        result = fragments[shapes.index((rows, cols))].like(dtype)
+    else:
+        result = Fragment(fragments[0].role, rows, cols, dtype)
     current().emit(ops.FragmentMap, result.ir, tuple(f.ir for f in fragments), cells)
     return result
 
 
-def execute(a: Fragment, b: Fragment, acc: Fragment, out: Fragment | None = None) -> Fragment:
-    """`acc += a @ b`. With `out`, the sum goes there and `acc` is left alone."""
+def execute(
+    a: Fragment,
+    b: Fragment,
+    acc: Fragment,
+    out: Fragment | None = None,
+    *,
+    scales: tuple[Tensor | None, Tensor | None] | None = None,
+    scale_block: int | tuple[int, int] = 32,
+) -> Fragment:
+    """`acc += a @ b`. With `out`, the sum goes there and `acc` is left alone.
+
+    With `scales=(of_a, of_b)`, `a[i, k]` counts `of_a[i, k // scale_block]` times, and `b[k, j]`
+    counts `of_b[k // scale_block, j]` times. Either view may be None. Past its edge, it is 1.
+    """
     for fragment, role in (
         (a, Role.A),
         (b, Role.B),
@@ -201,6 +247,9 @@ def execute(a: Fragment, b: Fragment, acc: Fragment, out: Fragment | None = None
             "cannot add the product of a {} and a {} fragment to a {} one".format(*shapes),
             hint="Make all three from the same cm.Shape.",
         )
+    of_a, of_b = checked(scales, scale_block, (a.dtype, b.dtype), "cm.execute")
+    a = a.map(scaled_cell(of_a, 1), product_type(a.dtype, of_a[0].dtype)) if of_a else a
+    b = b.map(scaled_cell(of_b, 0), product_type(b.dtype, of_b[0].dtype)) if of_b else b
     total = acc
     if out is not None and out is not acc:
         total = out if out.dtype.holds(acc.dtype) else acc.like()
@@ -244,7 +293,7 @@ def store(
         scalars.store_vector(view, value)
         return
     target = _matrix_for(value, view, stride, order, "cm.store").writable().view()
-    cells = epilogue and _cell_function([value], _by_arity(epilogue))
+    cells = epilogue and cell_function([value], _by_arity(epilogue))
     current().emit(ops.FragmentStore, target, value.ir, cells)
 
 
@@ -286,7 +335,7 @@ def _matrix_for(fragment: Fragment, view: Any, stride: Any, order: str, user: st
     return matrix(view, user)
 
 
-def _cell(value: Any, dtype: DType) -> Expr:
+def cell_value(value: Any, dtype: DType) -> Expr:
     if not isinstance(value, SCALARS) or getattr(value, "width", 1) > 1:
         raise KernelError(f"a fragment is filled with one number, not {value!r}")
     return current().expr(value, dtype)
@@ -310,7 +359,7 @@ def _by_arity(function: Callable[..., Any]) -> Callable[[list[Expr], Expr, Expr]
     return lambda cells, row, col: current().call(function, *(cells[0], row, col)[:count])
 
 
-def _cell_function(
+def cell_function(
     sources: Sequence[Fragment], function: Callable[[list[Expr], Expr, Expr], Any]
 ) -> ops.CellFunction:
     b = current()

@@ -16,6 +16,7 @@ from coopmat.errors import KernelError
 from coopmat.ir import Expr, Memory, ops
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment, require_accumulates, require_role
+from coopmat.language.scales import checked, product_type
 from coopmat.language.signature import ALIGNMENT
 from coopmat.language.tensor import Tensor, matrix
 from coopmat.layout import Role, Shape, cdiv
@@ -163,15 +164,23 @@ class pipeline(RunTimeLoop):
 
 
 def block_mma(
-    a: Tensor, b: Tensor, acc: Fragment, dtype: DType | tuple[DType, DType] | None = None
+    a: Tensor | Fragment,
+    b: Tensor,
+    acc: Fragment,
+    dtype: DType | tuple[DType, DType] | None = None,
+    *,
+    scales: tuple[Tensor | None, Tensor | None] | None = None,
+    scale_block: int | tuple[int, int] = 32,
 ) -> None:
     """`acc += a @ b` by the whole block, for tiles of `cm.pipeline` or views of shared memory.
 
     From here on `acc` belongs to the block, and the target decides where its cells live. The
     operands are converted to `dtype` (one, or one for each) if it is given: `cm.tf32` opts in.
+    `a` may also be a fragment in any role, which then belongs to the block too.
+    `scales` and `scale_block` are as for `cm.execute`.
     """
     require_role(acc, Role.ACC, "cm.block_mma")
-    a, b = matrix(a, "cm.block_mma"), matrix(b, "cm.block_mma")
+    a, b = a if isinstance(a, Fragment) else matrix(a, "cm.block_mma"), matrix(b, "cm.block_mma")
     if not all(isinstance(extent, int) for extent in a.shape + b.shape):
         raise KernelError(
             "cm.block_mma needs operands whose shapes are known at compile time",
@@ -179,7 +188,13 @@ def block_mma(
         )
     if (a.shape[0], b.shape[1], a.shape[1]) != (*acc.shape, b.shape[0]):
         raise KernelError(f"cannot add the product of {a.shape} and {b.shape} tiles to {acc!r}")
-    asked = dtype if isinstance(dtype, tuple) else (dtype or a.dtype, dtype or b.dtype)
+    scaled = checked(scales, scale_block, (a.dtype, b.dtype), "cm.block_mma")
+    own = [product_type(x.dtype, s[0].dtype) if s else x.dtype for x, s in zip((a, b), scaled)]
+    asked = dtype if isinstance(dtype, tuple) else (dtype or own[0], dtype or own[1])
     types = tuple(map(dtypes.as_dtype, asked))
     require_accumulates(acc, *types)
-    current().emit(ops.BlockMma, a.view(), b.view(), acc.ir, a.shape[1], types)
+    scalings = [s and ops.Scaling(s[0].view(), s[1]) for s in scaled]
+    if isinstance(a, Fragment) and scaled[0]:
+        raise KernelError("a fragment takes no scales in cm.block_mma", hint="Multiply it first.")
+    left = (a.copy() if a is acc else a).ir if isinstance(a, Fragment) else a.view()
+    current().emit(ops.BlockMma, left, b.view(), acc.ir, a.shape[1], types, *scalings)

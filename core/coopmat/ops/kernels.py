@@ -17,13 +17,15 @@ def matmul(
     b: Tensor,
     out: Tensor,
     c: Tensor | None,
+    a_scales: Tensor | None,
+    b_scales: Tensor | None,
     alpha: Any,
     beta: Any,
     tile: Const,
     types: Const,
     epilogue: Const,
 ) -> None:
-    """`out = epilogue(alpha * a @ b + beta * c)`. c, alpha, beta and epilogue may be None."""
+    """`out = epilogue(alpha * a @ b + beta * c)`. All but a, b and out may be None."""
 
     def finish(x: Any, row: Any, col: Any) -> Any:
         row, col, x = top + row, left + col, cast(x, types.scaled)
@@ -35,8 +37,13 @@ def matmul(
 
     for *batch, top, left in tiles(out.shape, tile):
         acc = Fragment.full(Role.ACC, tile, 0, types.acc)
+        k, sizes = 0, types.scale_blocks
         for a_tile, b_tile in pipeline(a[*batch, top:, :], b[*batch, :, left:], tile=tile):
-            block_mma(a_tile, b_tile, acc, types.operands)
+            of_a = None if a_scales is None else a_scales[*batch, top:, k // sizes[0] :]
+            of_b = None if b_scales is None else b_scales[*batch, k // sizes[1] :, left:]
+            block_mma(a_tile, b_tile, acc, types.operands, scales=(of_a, of_b), scale_block=sizes)
+            if any(sizes):
+                k += tile.k
         store(out[*batch, top:, left:], acc, finish)
 
 

@@ -10,10 +10,11 @@ from coopmat import dtypes, plugin
 from coopmat.capability import Target
 from coopmat.errors import ArgumentError
 from coopmat.language.fragment import arity
-from coopmat.ops import results
+from coopmat.ops import quant_matmul, results
 from coopmat.ops.matmul_plan import Operands, Plan
 from coopmat.ops.matmul_shapes import result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
+from coopmat.ops.quantized import Quantized
 from coopmat.runtime import devices
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
@@ -28,6 +29,10 @@ _plans: dict[Hashable, Plan] = {}
 
 class _Call:
     """The checked arguments of one call."""
+
+    formats: tuple[str | None, str | None] | None = None  # if an operand is quantised
+    a_scales: Array | None = None
+    b_scales: Array | None = None
 
     def __init__(
         self,
@@ -46,6 +51,11 @@ class _Call:
                 raise ArgumentError(f"{name} must be a real number, not {factor!r}")
         if precision not in (None, "f32", "tf32"):
             raise ArgumentError(f"precision is 'f32' (the default) or 'tf32', not {precision!r}")
+        if type(a) is Quantized or type(b) is Quantized:
+            left, right = quant_matmul.parts("a", a), quant_matmul.parts("b", b)
+            a, b, self.a_scales, self.b_scales = left.cells, right.cells, left.scales, right.scales
+            self.formats = left.format, right.format
+            alpha = float(alpha) * left.factor * right.factor
         self.a, self.b = Array.of(a), Array.of(b)
         # As in BLAS, c is not read when beta is 0, so it may hold NaN.
         self.c = None if c is None or beta == 0 else Array.of(c)
@@ -61,12 +71,15 @@ class _Call:
         c = None if self.c is None else self.c.dtype
         out = self.out_dtype if self.out is None else self.out.dtype
         count = 0 if self.epilogue is None else _epilogue_arity(self.epilogue)
-        return matmul_types(
+        types = matmul_types(
             self.a.dtype, self.b.dtype, c, out, whole, self.precision, count, target
         )
+        return quant_matmul.scaled_types(types, self.formats) if self.formats else types
 
     def operands(self, out: Array) -> Operands:
-        return Operands(self.a, self.b, out, self.c, self.alpha, self.beta)
+        return Operands(
+            self.a, self.b, out, self.c, self.a_scales, self.b_scales, self.alpha, self.beta
+        )
 
     def run(self, out: Array, types: Types, device: Device, stream: Any) -> bool:
         """False, with nothing written, if `out` overlaps what the kernel reads."""
@@ -80,6 +93,7 @@ class _Call:
             c,
             self.alpha is None,
             self.beta is None,
+            self.formats and tuple(None if x is None else x.kind() for x in given[4:6]),
         )
         plan = _plans.get(key)
         if plan is None:
@@ -121,6 +135,7 @@ class Matmul:
         Products are summed in f32, or in f64 or i32. The result has the inputs' type (i32 for
         integers, f32 for fp8 and narrower) and is the same kind of array as `a`. `out` may overlap
         any input. `precision="tf32"` allows f32 operands to be rounded to 10 fraction bits.
+        Either operand may be a `Quantized` whose blocks run along the axis that is summed over.
 
         `epilogue` is applied to each sum before it is stored: a function of `(x)`, `(x, row, col)`
         or `(x, row, col, batch)` in the kernel language, which may index arrays that it can see.
@@ -129,7 +144,8 @@ class Matmul:
         chosen = devices.choose(device, (call.a, call.b, call.c, call.out))
         types = call.types(chosen.target)
         if call.out is None:
-            result, finish = results.new_output(a, call.a, call.shape, types.out)
+            like = a.data if type(a) is Quantized else a
+            result, finish = results.new_output(like, call.a, call.shape, types.out)
             call.run(result, types, chosen, stream)
             return finish()
         if not call.run(call.out, types, chosen, stream):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -27,26 +28,33 @@ class Operands(NamedTuple):
     b: Array
     out: Array
     c: Array | None
+    a_scales: Array | None
+    b_scales: Array | None
     alpha: Any
     beta: Any
 
 
 class Plan:
     def __init__(self, given: Operands, types: Types, target: Target, workers: int | None) -> None:
-        a, b, out, c = given[:4]
+        a, b, out = given[:3]
         first, second, result = ((x.shape, x.strides) for x in (a, b, out))
-        added = None if c is None else (c.shape, c.strides)
-        views = kernel_views(first, second, result, added, not types.arity)
+        added, of_a, of_b = (None if x is None else (x.shape, x.strides) for x in given[3:6])
+        views = kernel_views(first, second, result, added, of_a, of_b, not types.arity)
         if views.swapped:
-            a, b, types = b, a, types._replace(operands=(types.operands[1], types.operands[0]))
+            a, b, types = b, a, types.swapped()
         self.views, self.types, self.target = views, types, target
         *batch, m, n = views.out[0]
         sizes = math.prod(batch), m, n, views.a[0][-1]
-        aligned = _is_aligned(a.viewed(*views.a)) and _is_aligned(b.viewed(*views.b))
+        aligned = is_aligned(a.viewed(*views.a)) and is_aligned(b.viewed(*views.b))
         problem = MatmulProblem(
             *sizes, a.dtype, b.dtype, types.operands, types.acc, aligned, workers
         )
         self.schedule = _schedule(target, problem)
+        depth = self.schedule.tile.k
+        if any(block and depth % block and block % depth for block in types.scale_blocks):
+            # A step must lie in one block of scales, or begin at one.
+            tile = Shape(self.schedule.tile.m, self.schedule.tile.n, 1 << depth.bit_length() - 1)
+            self.schedule = dataclasses.replace(self.schedule, tile=tile)
         blocks = tile_count(views.out[0], self.schedule.tile)
         self.grid = min(blocks, target.max_grid[0], NARROW_LIMIT - 1), 1, 1
         self._repeat: Repeat | None = None
@@ -54,7 +62,7 @@ class Plan:
     def specialise(self, given: Operands, epilogue: Any) -> tuple[Variant, list[Any]]:
         """The kernel, and its arguments: the arrays that the epilogue reads come last."""
         values: list[Any] = self._ordered(given)
-        for position, view in enumerate(self.views[:4]):
+        for position, view in enumerate(self.views[:6]):
             values[position] = view and values[position].viewed(*view)
         named = dict(zip(Operands._fields, values))
         arguments = {name: value for name, value in named.items() if value is not None}
@@ -84,13 +92,15 @@ class Plan:
         return True
 
     def _ordered(self, given: Operands) -> list[Any]:
-        a, b, out, c, alpha, beta = given
+        a, b, out, c, of_a, of_b, alpha, beta = given
         if alpha is not None or beta is not None:
             alpha, beta = (
                 _factor(name, x, self.types.scaled)
                 for name, x in (("alpha", alpha), ("beta", beta))
             )
-        return [b, a, out, c, alpha, beta] if self.views.swapped else [a, b, out, c, alpha, beta]
+        if self.views.swapped:
+            return [b, a, out, c, of_b, of_a, alpha, beta]
+        return [a, b, out, c, of_a, of_b, alpha, beta]
 
 
 def _schedule(target: Target, problem: MatmulProblem) -> Schedule:
@@ -107,7 +117,7 @@ def _schedule(target: Target, problem: MatmulProblem) -> Schedule:
     return Schedule(Shape(side, side, depth if problem.k > 4 else 4), warps)
 
 
-def _is_aligned(array: Array) -> bool:
+def is_aligned(array: Array) -> bool:
     strides = [stride for n, stride in zip(array.shape, array.strides) if n != 1]
     starts = [array.address, *(stride * array.bits // 8 for stride in strides if stride != 1)]
     return 1 in strides[-2:] and all(start % ALIGNMENT == 0 for start in starts)
@@ -125,7 +135,9 @@ def _factor(name: str, value: Any, dtype: DType) -> Any:
 
 def _is_read(given: Operands, captured: list[Array]) -> bool:
     """Whether writing `out` could change what the kernel has yet to read."""
-    a, b, out, c, *_ = given
+    a, b, out, c, of_a, of_b, _, _ = given
+    if of_a is not None or of_b is not None:
+        captured = [*captured, *(x for x in (of_a, of_b) if x is not None)]
     # A cell of c is read just before the same cell of out is written, so c may be out itself.
     apart = c is None or (c.address == out.address and c.kind()[:3] == out.kind()[:3])
     return any(map(out.overlaps, [a, b, *captured] if apart or c is None else [a, b, c, *captured]))

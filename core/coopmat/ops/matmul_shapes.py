@@ -40,28 +40,44 @@ class Views(NamedTuple):
     b: Strided
     out: Strided
     c: Strided | None
+    a_scales: Strided | None
+    b_scales: Strided | None
     swapped: bool  # the transpose is computed, so `a` is a view of b and `b` of a
 
 
-def kernel_views(a: Strided, b: Strided, out: Strided, c: Strided | None, rearrange: bool) -> Views:
+def kernel_views(
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    c: Strided | None,
+    a_scales: Strided | None,
+    b_scales: Strided | None,
+    rearrange: bool,
+) -> Views:
     """With `rearrange`, axes may be merged and swapped: no epilogue will see the indices."""
-    results = [out] if c is None else [out, _broadcast(c, out[0])]
+    # What is absent is stood in for by its neighbour, which allows the same merges.
+    lefts, rights = [a, a_scales or a], [b, b_scales or b]
+    results = [out, broadcast(c or out, out[0])]
     if len(b[0]) == 1:
-        b, results = _with_axis(b, 1), [_with_axis(x, len(x[0])) for x in results]
+        rights = [_with_axis(x, 1) for x in rights]
+        results = [_with_axis(x, len(x[0])) for x in results]
     if len(a[0]) == 1:
-        a, results = _with_axis(a, 0), [_with_axis(x, len(x[0]) - 1) for x in results]
+        lefts = [_with_axis(x, 0) for x in lefts]
+        results = [_with_axis(x, len(x[0]) - 1) for x in results]
     batch = results[0][0][:-2]
-    views = [_broadcast(x, batch + x[0][-2:]) for x in (a, b)] + results
+    views = [broadcast(x, batch + x[0][-2:]) for x in lefts + rights] + results
     swapped = False
     if rearrange:
         views = _merged(views)
-        (*_, rows, cols), strides = views[2]
+        (*_, rows, cols), strides = views[4]
         # Kernels write fastest along rows, so compute the transpose if the result's columns are
         # what is contiguous, or if it has only one.
         swapped = rows > 1 and (cols == 1 or strides[-2] == 1 != strides[-1])
         if swapped:
-            views = [_transposed(x) for x in (views[1], views[0], *views[2:])]
-    return Views(views[0], views[1], views[2], views[3] if c else None, swapped)
+            views = [_transposed(x) for x in (*views[2:4], *views[:2], *views[4:])]
+            a_scales, b_scales = b_scales, a_scales
+    a, of_a, b, of_b, out, added = views
+    return Views(a, b, out, c and added, a_scales and of_a, b_scales and of_b, swapped)
 
 
 def _with_axis(view: Strided, axis: int) -> Strided:
@@ -74,12 +90,10 @@ def _transposed(view: Strided) -> Strided:
     return (*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1])
 
 
-def _broadcast(view: Strided, shape: Sizes) -> Strided:
+def broadcast(view: Strided, shape: Sizes, name: str = "c") -> Strided:
     extra = len(shape) - len(view[0])
     if extra < 0 or any(have not in (1, want) for have, want in zip(view[0], shape[extra:])):
-        raise ArgumentError(
-            f"c has shape {view[0]}, which does not broadcast to the result's {shape}"
-        )
+        raise ArgumentError(f"{name} has shape {view[0]}, which does not broadcast to {shape}")
     return shape, (0,) * extra + tuple(0 if n == 1 else stride for n, stride in zip(*view))
 
 
@@ -91,10 +105,10 @@ def _merged(views: list[Strided]) -> list[Strided]:
     for axis in reversed(range(len(views[0][0]) - 2)):
         into_rows = axis == len(views[0][0]) - 3
         joined = [_joined(view, axis) for view in views]
-        if into_rows:
-            shape, strides = views[1]
+        for right in (2, 3) if into_rows else ():
+            shape, strides = views[right]
             shared = shape[axis] == 1 or strides[axis] == 0
-            joined[1] = (
+            joined[right] = (
                 (shape[:axis] + shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
                 if shared
                 else None

@@ -18,6 +18,11 @@ class Types(NamedTuple):
     scaled: DType  # of alpha, beta, and what an epilogue is given
     out: DType
     arity: int  # of the epilogue; 0 if there is none
+    scale_blocks: tuple[int, int] = (0, 0)  # cells of a and of b that share a scale, if any do
+
+    def swapped(self) -> Types:
+        (a, b), (of_a, of_b) = self.operands, self.scale_blocks
+        return self._replace(operands=(b, a), scale_blocks=(of_b, of_a))
 
 
 @functools.cache

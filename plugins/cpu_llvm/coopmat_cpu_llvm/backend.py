@@ -10,7 +10,9 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops, walk
 from coopmat.sdk import (
+    AttentionProblem,
     Binary,
+    BlockScales,
     CellFunction,
     Feature,
     Home,
@@ -58,6 +60,10 @@ class Backend:
     def coopmat_matmul_schedule(self, target: cm.Target, problem: MatmulProblem) -> Schedule:
         spec = target.choose_mma(*problem.operands, problem.acc, cm.Shape(64, 64, 64))
         return schedules.matmul_schedule(problem, spec.k if spec else 1)
+
+    @hookimpl
+    def coopmat_attention_schedule(self, problem: AttentionProblem) -> Schedule:
+        return schedules.attention_schedule(problem)
 
     @hookimpl
     def coopmat_declare_fragment(
@@ -124,6 +130,23 @@ class Backend:
         return True
 
     @hookimpl
+    def coopmat_reduce(
+        self,
+        lowering: Lowering,
+        fragment: InMemory,
+        source: InMemory,
+        axis: int,
+        function: CellFunction,
+        identity: ir.Expr,
+    ) -> bool:
+        once(
+            lowering,
+            fragment,
+            lambda: fragments.reduce(lowering, fragment, source, axis, function, identity),
+        )
+        return True
+
+    @hookimpl
     def coopmat_execute(
         self, lowering: Lowering, spec: cm.MmaSpec, a: InMemory, b: InMemory, acc: InMemory
     ) -> bool:
@@ -140,23 +163,25 @@ class Backend:
         acc: InMemory,
         depth: int,
         types: tuple[cm.DType, ...],
+        scales: Sequence[BlockScales | None] = (None, None),
     ) -> None:
         rows = acc.fragment.rows
         if (
-            FewRows.suits(rows, a, b)
+            FewRows.suits(rows, a, b, any(scales))
             and not acc.fragment.instruction
             and acc.fragment.dtype.bits >= 32
         ):
             lowering.notes["few rows: by plain multiply-adds, without packing"] = None
-            FewRows(lowering, acc.view, rows, types, self.processor.has_fma).add(a, b)
+            FewRows(lowering, acc.view, rows, types, self.processor.has_fma, scales).add(a, b)
         else:
-            Product(lowering, spec, acc, depth, self.processor.registers).add(a, b, types)
+            Product(lowering, spec, acc, depth, self.processor.registers).add(a, b, types, scales)
 
     @hookimpl
     def coopmat_pipeline(self, lowering: Lowering, op: ops.Pipeline) -> bool | None:
         """A tile is just a window on its source, as long as only products read it: they pack it."""
         for inner in walk.walk(op.body):
-            views = (inner.a, inner.b) if isinstance(inner, ops.BlockMma) else ()
+            operands = (inner.a, inner.b) if isinstance(inner, ops.BlockMma) else ()
+            views = [x for x in operands if isinstance(x, ir.View)]
             for stage in (op.a, op.b):
                 if walk.uses(inner).count(stage.memory) != sum(map(stage.is_whole, views)):
                     return None
@@ -171,8 +196,11 @@ class Backend:
     def coopmat_block_mma(self, lowering: Lowering, op: ops.BlockMma, spec: cm.MmaSpec) -> bool:
         acc = lowering.home(op.acc)
         assert isinstance(acc, InMemory)
-        a, b = lowering.window(op.a), lowering.window(op.b)
-        once(lowering, acc, lambda: self._multiply(lowering, spec, a, b, acc, op.depth, op.dtypes))
+        left = lowering.home(op.a) if isinstance(op.a, ir.Fragment) else lowering.window(op.a)
+        a, b = left.view if isinstance(left, InMemory) else left, lowering.window(op.b)
+        assert isinstance(a, ir.Window)
+        how = op.depth, op.dtypes, BlockScales.of(lowering, op)
+        once(lowering, acc, lambda: self._multiply(lowering, spec, a, b, acc, *how))
         return True
 
     @hookimpl

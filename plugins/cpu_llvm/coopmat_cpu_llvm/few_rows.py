@@ -3,11 +3,11 @@ so it is read where it lies, in long runs, and the speed is that of memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.sdk import Lowering
+from coopmat.sdk import BlockScales, Lowering
 
 MOST_ROWS = 4
 _STREAMS = 4  # runs of `b` that are read side by side
@@ -15,17 +15,25 @@ _STREAMS = 4  # runs of `b` that are read side by side
 
 class FewRows:
     def __init__(
-        self, b: Lowering, acc: ir.Window, rows: int, asked: tuple[cm.DType, ...], has_fma: bool
+        self,
+        b: Lowering,
+        acc: ir.Window,
+        rows: int,
+        asked: tuple[cm.DType, ...],
+        has_fma: bool,
+        scales: Sequence[BlockScales | None],
     ) -> None:
+        self.scales = scales
         self.b, self.acc, self.rows, self.asked = b, acc, range(rows), asked
         self.dtype = acc.memory.dtype
         self.fused = has_fma and self.dtype.is_float
         self.width = b.target.vector_bytes // self.dtype.itemsize
 
     @staticmethod
-    def suits(rows: int, a: ir.Window, b: ir.Window) -> bool:
+    def suits(rows: int, a: ir.Window, b: ir.Window, scaled: bool) -> bool:
         return rows <= MOST_ROWS and (
-            b.contiguous_axis == 1 or (b.contiguous_axis, a.contiguous_axis) == (0, 1)
+            (b.contiguous_axis == 1 and not scaled)
+            or (b.contiguous_axis, a.contiguous_axis) == (0, 1)
         )
 
     def add(self, lhs: ir.Window, rhs: ir.Window) -> None:
@@ -47,6 +55,16 @@ class FewRows:
             .to(self.asked[operand])
             .to(self.dtype)
         )
+
+    def _run(
+        self, operand: int, lines: ir.Window, line: ir.Expr, k: ir.Expr, count: ir.Expr | None
+    ) -> ir.Expr:
+        """A vector along k, of a row of `a` or a column of `b`."""
+        b, scales, at = self.b, self.scales[operand], lines.at(line, k)
+        if scales is None:
+            return self._load(operand, lines, at, self.width, True, count)
+        cells = b.load(lines.memory, at, self.width, True, 0, count).to(cm.f32)
+        return (cells * scales.along_k(b, line, k, self.width)).to(self.dtype)
 
     def _multiply_add(self, x: ir.Expr, y: ir.Expr, total: ir.Expr) -> ir.Expr:
         return self.b.apply("fma", x, y, total) if self.fused else x * y + total
@@ -105,12 +123,9 @@ class FewRows:
 
             def body(k: ir.Expr, left: ir.Expr | None) -> None:
                 # Past the edge the last row or column is read again, and its sums are dropped.
-                xs = [
-                    self._load(0, lhs, lhs.at(b.min(r, lhs.shape[0] - 1), k), width, True, left)
-                    for r in self.rows
-                ]
+                xs = [self._run(0, lhs, b.min(r, lhs.shape[0] - 1), k, left) for r in self.rows]
                 ys = [
-                    self._load(1, rhs, rhs.at(k, b.min(first + c, cols - 1)), width, True, left)
+                    self._run(1, rhs.T, b.min(first + c, cols - 1), k, left)
                     for c in range(_STREAMS)
                 ]
                 for (r, c), total in sums.items():

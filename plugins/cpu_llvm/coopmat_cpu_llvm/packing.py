@@ -7,11 +7,11 @@ one, two or four neighbouring cells of a line that one lane of an instruction mu
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.sdk import UNSIGNED, Lowering
+from coopmat.sdk import UNSIGNED, BlockScales, Lowering
 
 PREFETCH = "prefetch"
 _LINES_AHEAD = 4
@@ -30,6 +30,11 @@ class Operand:
     dtype: cm.DType  # what the instruction takes, which holds that exactly
     group: int  # cells in a word
     width: int  # words in a vector
+    scales: BlockScales | None = None
+
+    def from_line(self, line: ir.Expr) -> Operand:
+        scales = self.scales and self.scales.from_line(line)
+        return replace(self, view=self.view.shifted(line, 0), scales=scales)
 
     @property
     def word(self) -> cm.DType:
@@ -58,7 +63,13 @@ class Operand:
                     for i in range(length)
                 ]
             )
-        return cells.to(self.asked).to(self.dtype)
+        if self.scales is None:
+            return cells.to(self.asked).to(self.dtype)
+        if axis:
+            factors = self.scales.along_k(b, line, k, length)
+        else:
+            factors = b.pick([self.scales.along_k(b, line + i, k, 1) for i in range(length)])
+        return (cells.to(cm.f32) * factors).to(self.dtype)
 
     def vector(
         self, b: Lowering, line: ir.Expr, word: ir.Expr, along_k: bool, whole: bool

@@ -6,14 +6,13 @@ cache. Then a few rows of A at a time are packed, and stay in the first while th
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.sdk import Lowering
+from coopmat.sdk import BlockScales, Lowering
 from coopmat_cpu_llvm.fragments import InMemory, padded, share
 from coopmat_cpu_llvm.packing import Operand, prefetch
 from coopmat_cpu_llvm.processors import BIASED
@@ -46,10 +45,16 @@ class Product:
         self.cols = self.vectors * self.width
         self.most_words: int = _round_up(cm.cdiv(depth, self.group), max(self.width, _UNROLL))
 
-    def add(self, a: ir.Window, b_view: ir.Window, asked: tuple[cm.DType, ...]) -> None:
+    def add(
+        self,
+        a: ir.Window,
+        b_view: ir.Window,
+        asked: tuple[cm.DType, ...],
+        scales: Sequence[BlockScales | None],
+    ) -> None:
         b, spec = self.b, self.spec
-        lhs = Operand(a, asked[0], spec.a, self.group, self.width)
-        rhs = Operand(b_view.T, asked[1], spec.b, self.group, self.width)
+        lhs = Operand(a, asked[0], spec.a, self.group, self.width, scales[0])
+        rhs = Operand(b_view.T, asked[1], spec.b, self.group, self.width, scales[1])
         depth = b.min(a.shape[1], b_view.shape[0])
         words = _round_up(cm.cdiv(b.max(depth, 0), self.group), _UNROLL)
         # Rows and columns past the operands' edges would gain only zeros.
@@ -84,7 +89,7 @@ class Product:
                     self._note_bias(panel_at(col))
             with b.loop(0, rows, strip) as top:
                 b.stop_hoisting()
-                dataclasses.replace(lhs, view=a.shifted(top, 0)).pack(b, strip, words, True, put_a)
+                lhs.from_line(top).pack(b, strip, words, True, put_a)
                 with (
                     b.loop(0, b.min(strip, rows - top), self.rows) as row,
                     b.loop(0, cols, self.cols) as col,
