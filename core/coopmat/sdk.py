@@ -27,7 +27,7 @@ from coopmat.runtime.native import Owner, Parameters
 from coopmat.runtime.simulator import CheckingDevice
 from coopmat.sim.engine import Engine, Grid, batches
 from coopmat.sim.flow import Scheduler, meeting_points
-from coopmat.sim.launch import Launch, shared_cell
+from coopmat.sim.launch import Launch, origins, shared_cell
 from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
 from coopmat.sim.spaces import Spaces, Span
@@ -78,6 +78,7 @@ __all__ = [
     "load_matrices",
     "matrix_moves",
     "meeting_points",
+    "origins",
     "remove_dead_code",
     "shared_cell",
     "steps",

@@ -23,6 +23,22 @@ class MatmulProblem:
 
 
 @dataclass(frozen=True)
+class AttentionProblem:
+    """A call of `cm.attention`, as far as a schedule depends on it."""
+
+    batch: int  # times the heads
+    queries: int
+    keys: int
+    size: int  # of a query and a key, padded
+    value_size: int  # padded
+    dtype: DType
+    aligned: bool  # k and v are contiguous along an axis, in rows aligned to 16 bytes
+    masked: bool  # a mask or a bias is read for each score
+    causal: bool
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
 class Schedule:
     tile: Shape  # what one block multiplies in one step
     warps: int

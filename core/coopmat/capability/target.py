@@ -18,7 +18,8 @@ from coopmat.layout import Role, Shape, cdiv
 # "any_alignment": a vector access needs only its elements' alignment.
 # "masked_access": a load or store takes a `count`.
 # "load_matrix", "store_matrix": the emitter takes the op of that name. Elsewhere core emulates it.
-Feature = Literal["any_alignment", "masked_access", "load_matrix", "store_matrix"]
+# "exp2": the emitter takes that opcode, which `cm.fast_exp2` then is.
+Feature = Literal["exp2", "any_alignment", "masked_access", "load_matrix", "store_matrix"]
 
 
 class Target(BaseModel):

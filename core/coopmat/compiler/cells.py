@@ -33,3 +33,22 @@ class CellFunction:
         b.lower(self._body)
         b.location = location
         return b.get(function.result)
+
+    def joined(self, x: Expr, y: Expr) -> Expr:
+        """A reduction's function of two cells, or of two vectors element by element."""
+        b, function, width = self._lowering, self._function, x.width
+        steps = [
+            op
+            for op in self._body
+            if isinstance(op, ops.Compute)
+            and op.opcode != "pick"
+            and all(item.width == 1 for item in (op.out, *op.args))
+        ]
+        if len(steps) < len(self._body):  # it branches or reads, so each element has its own turn
+            return b.pick([self([x[i], y[i]], b.expr(0), b.expr(0)) for i in range(width)])
+        for parameter, given in zip(function.cells, (x, y)):
+            b.bind(parameter, given)
+        for op in steps:
+            args = tuple(b.expr(b.get(arg), width=width).operand for arg in op.args)
+            b.bind(op.out, b.compute(op.opcode, args, op.out.dtype, width))
+        return b.expr(b.get(function.result), width=width)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from coopmat.capability import MmaSpec
-from coopmat.compiler import opaque
+from coopmat.compiler import lines, opaque
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.homes import Positions, Registers, warp_corner
 from coopmat.compiler.relayout import relayout
@@ -47,11 +47,17 @@ def cast(b: Lowering, fragment: Registers, source: Registers) -> None:
 def map_cells(
     b: Lowering, fragment: Registers, sources: Sequence[Registers], function: CellFunction
 ) -> None:
-    tiling = fragment.tiling
+    tiling, shape = fragment.tiling, fragment.fragment.shape
     if hidden := tiling.atom.opaque:
-        blind = not function.uses_position and all(source.tiling == tiling for source in sources)
+        alike = all(x.tiling == tiling and x.fragment.shape == shape for x in sources)
+        blind = alike and not function.uses_position
         tiling = tiling if blind and hidden.access == "elements" else tiling.revealed()
-    given = [read_atoms(b, source, tiling) for source in sources]
+    given = [
+        read_atoms(b, source, tiling)
+        if source.fragment.shape == shape
+        else lines.broadcast(b, source, tiling, shape)
+        for source in sources
+    ]
     last = b.expr(fragment.fragment.rows - 1), b.expr(fragment.fragment.cols - 1)
     atoms = apply(b, function, tiling, given, last)
     write_atoms(b, fragment, relayout(b, fragment.fragment, atoms, tiling, fragment.tiling))

@@ -13,7 +13,7 @@ from typing import Any
 
 from coopmat import ir
 from coopmat.capability import MmaSpec, Target
-from coopmat.compiler import blocks, fragments, matrix_moves
+from coopmat.compiler import blocks, fragments, lines, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
 from coopmat.compiler.homes import Home, Registers
@@ -22,7 +22,8 @@ from coopmat.compiler.placement import Placement
 from coopmat.dtypes import DType
 from coopmat.errors import CoopmatError, UnsupportedError
 from coopmat.ir import Expr, Memory, Operand, Value, Window, ops, walk
-from coopmat.layout import Layout, Role, Swizzle, Tiling
+from coopmat.language.inspecting import printable
+from coopmat.layout import Layout, Role, Swizzle, Tiling, cdiv
 from coopmat.plugin import Backend
 
 
@@ -147,7 +148,8 @@ class Lowering(Legalizer):
         """What memory or a variable of the source kernel has become."""
         if source.id not in self._bound:
             if isinstance(source, Memory) and source.size is not None:
-                self._bound[source.id] = self.shared(source.name, source.dtype, source.size)
+                memory = self.shared(source.name, source.dtype, source.size)
+                self._bound[source.id] = dataclasses.replace(memory, shape=source.shape)
             else:
                 self._bound[source.id] = dataclasses.replace(source, id=self.new_id())
         return self._bound[source.id]
@@ -179,6 +181,12 @@ class Lowering(Legalizer):
         """Where a fragment of the source kernel lives."""
         if fragment.id not in self._bound:
             tiling, wide = self._placement.tilings[fragment], fragment in self._placement.block_wide
+            # A line follows its matrix, for which the back end may have chosen another tiling.
+            if line := self._placement.lines.get(fragment):
+                matrix = self.home(line[0])
+                tiling = (
+                    matrix.tiling.collapsed(line[1]) if isinstance(matrix, Registers) else tiling
+                )
             self._bound[fragment.id] = self._declare(fragment, tiling, wide)
         home: Home = self._bound[fragment.id]
         return home
@@ -205,6 +213,21 @@ class Lowering(Legalizer):
         yield copy
         self._hook("cast", fragments.cast, fragment=home, source=copy)
 
+    def converted(self, home: Home, dtype: DType, tiling: Tiling) -> Home:
+        """`home` to read in that type and tiling: a copy, if need be."""
+        if isinstance(home, Registers) and (home.fragment.dtype, home.tiling) == (dtype, tiling):
+            return home
+        copy = Registers.declare(self, dataclasses.replace(home.fragment, dtype=dtype), tiling)
+        self._hook("cast", fragments.cast, fragment=copy, source=home)
+        return copy
+
+    def store_fragment(self, fragment: Home, view: Window) -> None:
+        self._hook("store", fragments.store, fragment=fragment, view=view, function=None)
+
+    def block_tiling(self, op: ops.BlockMma, layout: Layout) -> Tiling:
+        """How the block's warps share out a product's accumulator."""
+        return self._placement.block_tiling(op, layout)
+
     def load_fragment(self, fragment: Home, view: Window, fill: Expr) -> None:
         view = view.cut(fragment.fragment.rows, fragment.fragment.cols)
         self._hook("load", fragments.load, fragment=fragment, view=view, fill=fill)
@@ -212,6 +235,9 @@ class Lowering(Legalizer):
     def execute(
         self, spec: MmaSpec, a: Home, b: Home, acc: Home, scales: Sequence[Expr] = ()
     ) -> None:
+        if self.checks and spec.is_emulated:
+            steps = cdiv(acc.fragment.rows, spec.m) * cdiv(acc.fragment.cols, spec.n)
+            self.emit(ops.Probe, "emulated", (steps * cdiv(a.fragment.cols, spec.k),))
         self._hook("execute", fragments.execute, spec=spec, a=a, b=b, acc=acc, scales=scales)
 
     def spec(self, op: ops.Execute | ops.BlockMma) -> MmaSpec:
@@ -284,8 +310,27 @@ class Lowering(Legalizer):
                 pass
             case ops.CheckIndex() if not self.checks:
                 pass
+            case ops.Probe() if not self.checks:
+                self._print_probe(op)
             case _:
                 self._copy(op)
+
+    def _print_probe(self, op: ops.Probe) -> None:
+        """Away from the simulator, a fragment is printed a cell at a time."""
+        parts: list[Any] = [self.get(x) if isinstance(x, Value | ir.Const) else x for x in op.parts]
+        if op.action == "print":
+            line = tuple(x for x in parts if not isinstance(x, int))
+            self.branch(self.lane_id == 0, lambda: self._print(line))
+        elif op.action == "cell" and isinstance(parts[0], int):
+            _, name, _, _, row, col, value = parts
+            self._print((f"{name}[", row, ", ", col, "] = ", value))
+        else:
+            hint = f"Launch with device='sim:{self.target}', or take it out."
+            raise UnsupportedError("only the simulator can stop at breakpoint()", hint=hint)
+
+    def _print(self, parts: Sequence[str | Expr]) -> None:
+        wide = (x if isinstance(x, str) else printable(x, self.target).operand for x in parts)
+        self.emit(ops.Print, tuple(wide))
 
     def _copy(self, op: ops.AnyOp) -> None:
         """Writes an op that lowering has no rule for, with its operands replaced."""
@@ -308,6 +353,11 @@ class Lowering(Legalizer):
         match op:
             case ops.FragmentFill():
                 hook("fill", fragments.fill, fragment=home(op.fragment), value=self.get(op.value))
+            case ops.FragmentLoad(transport="lanes") if isinstance(
+                own := home(op.fragment), Registers
+            ):
+                view = self.window(op.view).cut(*op.fragment.shape)
+                fragments.load(self, own, view, self.get(op.fill))
             case ops.FragmentLoad():
                 self.load_fragment(home(op.fragment), self.window(op.view), self.get(op.fill))
             case ops.FragmentStore(fragment=fragment):
@@ -325,6 +375,19 @@ class Lowering(Legalizer):
                     "function": CellFunction(self, op.function),
                 }
                 hook("map", fragments.map_cells, fragment=home(op.fragment), **given)
+            case ops.FragmentReduce():
+                hook(
+                    "reduce",
+                    lines.reduce,
+                    fragment=home(op.fragment),
+                    source=home(op.source),
+                    axis=op.axis,
+                    function=CellFunction(self, op.function),
+                    identity=self.get(op.identity),
+                )
+            case ops.FragmentTranspose():
+                wide = op.source in self._placement.block_wide
+                lines.transpose(self, home(op.fragment), home(op.source), wide)
             case ops.FragmentPack():
                 registers = self._in_layout(op.fragment, op.layout)
                 self.write(registers.atoms[0, 0], self.get(op.value))

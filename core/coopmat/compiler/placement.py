@@ -16,7 +16,7 @@ from coopmat.capability.emulated import multiply_adds
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError, Location, UnsupportedError
 from coopmat.ir import Const, Fragment, Kernel, Operand, ops, walk
-from coopmat.layout import Role, Shape, Tiling, cdiv
+from coopmat.layout import Layout, Role, Shape, Tiling, cdiv
 
 
 class Placement:
@@ -25,8 +25,12 @@ class Placement:
         self.warps = kernel.warps
         self.tilings: dict[Fragment, Tiling] = {}
         self.block_wide: set[Fragment] = set()
+        # For the values of rows or columns: the matrix that they belong to, and the axis they lack.
+        self.lines: dict[Fragment, tuple[Fragment, int]] = {}
         self.notes: dict[str, None] = {}  # for the report, in order and without repeats
         self._neighbours: dict[Fragment, list[Fragment]] = collections.defaultdict(list)
+        # Those that share its owner, a warp or the block, but not its tiling.
+        self._partners: dict[Fragment, list[Fragment]] = collections.defaultdict(list)
 
         self._axes: dict[object, int | None] = {}  # that fragments and stages are contiguous along
         self._read_out: set[Fragment] = (
@@ -36,6 +40,14 @@ class Placement:
         everything = [op for op in walk.walk(kernel.body) if not op.traits.lowered]
         for op in everything:
             self._survey(op)
+        self._by_rows = self._related(
+            [op.source for op in everything if isinstance(op, ops.FragmentReduce) and op.axis]
+            + [
+                op.acc
+                for op in everything
+                if isinstance(op, ops.BlockMma) and type(op.a) is Fragment
+            ]
+        )
         for op in everything:
             if isinstance(op, ops.BlockMma):
                 self._place_accumulator(op)
@@ -44,15 +56,19 @@ class Placement:
                 self._place_operands(op)
         self._spread(list(self.tilings))
         for op in everything:
+            if isinstance(op, ops.BlockMma) and isinstance(op.a, Fragment):
+                self._place_block_operand(op, op.a)
+        for op in everything:
             if isinstance(op, ops.FragmentPack | ops.FragmentUnpack):
                 fragment = op.fragment if isinstance(op, ops.FragmentPack) else op.source
                 self._require_warp_wide(fragment, "the manual level", op)
                 self.tilings.setdefault(fragment, Tiling(op.layout, (1, 1)))
                 self._spread([fragment])
-        for fragment in self._neighbours:
+        for fragment in sorted(self._neighbours, key=lambda x: x.shape.count(1)):  # lines last
             if fragment not in self.tilings:
                 layout = self._spec_for_unused(fragment).layout(fragment.role)
-                self._place(fragment, Tiling.covering(layout, fragment.rows, fragment.cols))
+                warps = self.warps if fragment in self.block_wide else 1
+                self._place(fragment, Tiling.over_block(layout, *fragment.shape, warps))
                 self._spread([fragment])
 
     def spec(self, op: ops.Execute | ops.BlockMma) -> MmaSpec:
@@ -60,7 +76,9 @@ class Placement:
         acc = op.acc
         if isinstance(op, ops.BlockMma):
             types, depth, pinned = op.dtypes, op.depth, {acc.instruction}
-            axes = tuple(self._axis(view.strides) for view in (op.a, op.b))
+            axes = tuple(
+                1 if isinstance(x, Fragment) else self._axis(x.strides) for x in (op.a, op.b)
+            )
         else:
             types, depth = (op.a.dtype, op.b.dtype), op.a.cols
             pinned = {op.a.instruction, op.b.instruction, acc.instruction}
@@ -113,9 +131,11 @@ class Placement:
 
     def _survey(self, op: ops.AnyOp) -> None:
         named = [used for used in walk.uses(op) if isinstance(used, Fragment)]
-        joined = isinstance(op, ops.FragmentCast | ops.FragmentMap)
+        joined = isinstance(op, ops.FragmentCast | ops.FragmentMap | ops.FragmentReduce)
+        partnered = isinstance(op, ops.FragmentTranspose | ops.BlockMma)
         for fragment in named:
             self._neighbours[fragment] += named if joined else []
+            self._partners[fragment] += named if partnered else []
         match op:
             case ops.FragmentLoad():
                 self._axes[op.fragment] = self._axis(op.view.strides)
@@ -127,6 +147,9 @@ class Placement:
                 ops.FragmentStore(fragment=read)
                 | ops.FragmentCast(source=read)
                 | ops.FragmentUnpack(source=read)
+                | ops.FragmentReduce(source=read)
+                | ops.FragmentTranspose(source=read)
+                | ops.BlockMma(a=Fragment() as read)
             ):
                 self._read_out.add(read)
             case ops.FragmentMap():
@@ -158,13 +181,37 @@ class Placement:
 
     def _place_accumulator(self, op: ops.BlockMma) -> None:
         layout = self._note(op, op.depth).layout(Role.ACC)
-        tiling = Tiling.over_block(layout, op.acc.rows, op.acc.cols, self.warps)
-        self._place(op.acc, tiling)
-        reached = [op.acc]
+        tiling = self.block_tiling(op, layout)
+        # Each operation along its rows would have to reveal it again.
+        self._place(op.acc, tiling.revealed() if op.acc in self._by_rows else tiling)
+        self.block_wide |= self._related([op.acc])
+
+    def block_tiling(self, op: ops.BlockMma, layout: Layout) -> Tiling:
+        """Whole rows in each warp if it, or what it meets, is reduced or multiplied along them.
+
+        Plain multiply-adds read their operands from shared memory anyway, and gain nothing by it.
+        """
+        if op.acc in self._by_rows and not self.spec(op).is_emulated:
+            return Tiling.covering(layout, *op.acc.shape, (self.warps, 1))
+        return Tiling.over_block(layout, *op.acc.shape, self.warps)
+
+    def _place_block_operand(self, op: ops.BlockMma, a: Fragment) -> None:
+        spec = self.spec(op)
+        if spec.is_emulated or spec.layout(Role.A).opaque:  # it will be stored to shared memory
+            tiling = Tiling.over_block(spec.layout(Role.ACC), *a.shape, self.warps).revealed()
+        else:
+            tiling = Tiling.covering(spec.layout(Role.A), *a.shape, (self.warps, 1))
+        self._place(a, tiling)
+        self._spread([a])
+
+    def _related(self, reached: list[Fragment]) -> set[Fragment]:
+        """These, and all that any chain of ops joins them to."""
+        found = set()
         for fragment in reached:
-            if fragment not in self.block_wide:
-                self.block_wide.add(fragment)
-                reached += self._neighbours[fragment]
+            if fragment not in found:
+                found.add(fragment)
+                reached += self._neighbours[fragment] + self._partners[fragment]
+        return found
 
     def _place_operands(self, op: ops.Execute) -> None:
         spec = self._note(op, op.a.cols)
@@ -179,12 +226,20 @@ class Placement:
     def _spread(self, reached: list[Fragment]) -> None:
         for fragment in reached:
             for neighbour in self._neighbours[fragment]:
-                if neighbour not in self.tilings:
-                    tiling = self.tilings[fragment]
-                    self._place(
-                        neighbour, tiling if neighbour.role is fragment.role else tiling.revealed()
-                    )
-                    reached.append(neighbour)
+                if neighbour in self.tilings:
+                    continue
+                tiling = self.tilings[fragment]
+                if neighbour.shape == fragment.shape:
+                    tiling = tiling if neighbour.role is fragment.role else tiling.revealed()
+                    if fragment in self.lines:
+                        self.lines[neighbour] = self.lines[fragment]
+                elif neighbour.shape in ((fragment.rows, 1), (1, fragment.cols)):
+                    axis = int(neighbour.rows == fragment.rows)
+                    tiling, self.lines[neighbour] = tiling.collapsed(axis), (fragment, axis)
+                else:
+                    continue
+                self._place(neighbour, tiling)
+                reached.append(neighbour)
 
     def _note(self, op: ops.Execute | ops.BlockMma, depth: int) -> MmaSpec:
         spec = self.spec(op)

@@ -23,6 +23,7 @@ Opcode = Literal[
     "add", "sub", "mul", "neg", "abs",  # integers wrap around
     "min", "max",  # NaN wins
     "div", "fma", "sqrt", "floor", "ceil", "trunc", "rint",  # floats only, correctly rounded
+    "exp2",  # of f32, to 2 ulps and without subnormals; only on a target with that feature
     "floordiv", "mod",  # as Python's, and 0 for a divisor of 0; gone after lowering
     "quot", "rem",  # as C's; the divisor is never 0, nor -1
     "and", "or", "xor", "not",
@@ -37,7 +38,7 @@ Opcode = Literal[
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
-FLOAT_ONLY = frozenset({"div", "fma", "sqrt", "floor", "ceil", "trunc", "rint"})
+FLOAT_ONLY = frozenset({"exp2", "div", "fma", "sqrt", "floor", "ceil", "trunc", "rint"})
 INTEGER_ONLY = frozenset({"floordiv", "mod", "quot", "rem", "shl", "shr"})
 BITWISE = frozenset({"and", "or", "xor", "not"})
 
@@ -54,6 +55,7 @@ ELEMENTWISE: dict[str, tuple[int, Callable[..., Array]]] = {
     "div": (2, np.divide),
     "fma": (3, fma),
     "sqrt": (1, np.sqrt),
+    "exp2": (1, np.exp2),
     "floor": (1, np.floor),
     "ceil": (1, np.ceil),
     "trunc": (1, np.trunc),

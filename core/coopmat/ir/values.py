@@ -75,6 +75,7 @@ class Memory:
     align: Positive  # of element 0, in bytes
     size: int | None = None  # in elements; only shared memory has one
     packed: bool = False  # two 4-bit elements in a byte, the even one low; gone after lowering
+    shape: tuple[int, ...] = ()  # of the user's shared array, to name a cell in an error
 
 
 @node
@@ -99,6 +100,10 @@ class Fragment:
     cols: Positive
     dtype: DType
     instruction: str | None = None  # set if the user asked for that very row of the table
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.cols
 
 
 @functools.lru_cache(maxsize=1 << 14)

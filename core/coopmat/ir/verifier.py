@@ -65,7 +65,11 @@ class _Verifier:
             case ops.Pipeline():
                 tiles = [item for s in (op.a, op.b) for item in (s.memory, s.offset, *s.strides)]
                 self.region(op.body, tiles, False)
-            case ops.FragmentMap(function=f) | ops.FragmentStore(function=f) if f:
+            case (
+                ops.FragmentMap(function=f)
+                | ops.FragmentStore(function=f)
+                | ops.FragmentReduce(function=f)
+            ) if f:
                 self.region(f.body, (*f.cells, f.row, f.col), False, f.result)
 
     def define(self, entities: Iterable[walk.Entity]) -> None:
@@ -118,6 +122,11 @@ def _mistyped(op: ops.AnyOp) -> str | None:
             right = len(op.view.shape) == len(op.view.strides) == 2
         case ops.FragmentCast():
             right = (op.fragment.rows, op.fragment.cols) == (op.source.rows, op.source.cols)
+        case ops.FragmentTranspose():
+            right = (op.fragment.rows, op.fragment.cols) == (op.source.cols, op.source.rows)
+        case ops.FragmentReduce():
+            line = (op.source.rows, 1) if op.axis else (1, op.source.cols)
+            right = (op.fragment.rows, op.fragment.cols) == line and len(op.function.cells) == 2
         case ops.Execute(a=a, b=b, acc=acc):
             right = (a.role, b.role, acc.role) == (Role.A, Role.B, Role.ACC)
             right &= (a.rows, b.cols, a.cols) == (acc.rows, acc.cols, b.rows)

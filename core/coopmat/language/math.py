@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from coopmat.dtypes import f64, i32, i64
+from coopmat.dtypes import f32, f64, i32, i64
 from coopmat.ir import Expr
 from coopmat.ir.opcodes import Opcode
 from coopmat.language.context import current
@@ -144,6 +144,24 @@ def exp(x: Any) -> Expr:
 def exp2(x: Any) -> Expr:
     x = _clamped(_real(x), 1)
     return _scaled(_expm1_near_zero((x - rint(x)) * math.log(2)) + 1, rint(x))
+
+
+@_elementwise
+def fast_exp2(x: Any) -> Any:
+    """`2 ** x` in f32, to 4 ulps for x from -126 to 127, by the hardware's own if it has one.
+
+    Targets differ in the last bits. Below that range it may be 0, and above it infinite.
+    """
+    b = current()
+    x = b.expr(x, f32)
+    if "exp2" in b.target.features:
+        return b.apply("exp2", x)
+    x = where(x < -127, -127.0, x)
+    x = where(x > 128, 128.0, x)
+    whole = rint(x)
+    # Beside 2**23 a whole number lands in the low bits, from where it moves to the exponent.
+    power = ((whole + (2.0**23 + 127)).bitcast(i32) << 23).bitcast(f32)
+    return _polynomial(x - whole, [math.log(2) ** n / math.factorial(n) for n in range(7)]) * power
 
 
 def _doublings(x: Expr) -> tuple[Expr, Expr]:

@@ -48,6 +48,31 @@ class Tiling:
             Layout.plain(*self.atom.shape, self.atom.lanes, opaque.axes[-1]), self.grid, self.warps
         )
 
+    def separable(self) -> Tiling:
+        """Itself, or the same atoms in a known layout whose every step is along one axis."""
+        atom = (known := self.revealed()).atom
+        if any(basis and all(basis) for basis in atom.lane_bases + atom.element_bases):
+            return Tiling(Layout.plain(*atom.shape, atom.lanes), self.grid, self.warps)
+        return known
+
+    def collapsed(self, axis: int) -> Tiling:
+        """For one value of each row (axis 1) or column: in every lane that has a cell of it."""
+        atom = self.separable().atom
+        line = Layout(
+            lane_bases=tuple((0, 0) if basis[axis] else basis for basis in atom.lane_bases),
+            element_bases=tuple(basis for basis in atom.element_bases if basis and basis[1 - axis]),
+        )
+        return Tiling(line, (self.grid[0], 1) if axis else (1, self.grid[1]), self.warps)
+
+    @property
+    def T(self) -> Tiling:
+        """The same registers as the transposed matrix, if the warps form one row or column."""
+        atom = Layout(
+            lane_bases=tuple(basis[::-1] for basis in self.atom.lane_bases),
+            element_bases=tuple(basis and basis[::-1] for basis in self.atom.element_bases),
+        )
+        return Tiling(atom, self.grid[::-1], self.warps[::-1])
+
     def holding(self, dtype: DType) -> Tiling:
         """Itself, unless it is an opaque one for another type."""
         return self.revealed() if self.atom.opaque and self.atom.opaque.dtype is not dtype else self

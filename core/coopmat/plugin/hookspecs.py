@@ -17,7 +17,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from coopmat import ir
-    from coopmat.capability import MatmulProblem, MmaSpec, Schedule, Target
+    from coopmat.capability import AttentionProblem, MatmulProblem, MmaSpec, Schedule, Target
     from coopmat.compiler.cells import CellFunction
     from coopmat.compiler.homes import Home
     from coopmat.compiler.lowering import Lowering
@@ -89,6 +89,15 @@ class BackendHooks:
         """The tile, warps and stages for `cm.matmul`. Each new answer costs a compilation."""
 
     @hookspec(firstresult=True)
+    def coopmat_attention_schedule(
+        self, target: Target, problem: AttentionProblem
+    ) -> Schedule | None:
+        """The same for `cm.attention`. The tile is queries by keys by the padded size of a key.
+
+        Default: the largest that fits the target's shared memory.
+        """
+
+    @hookspec(firstresult=True)
     def coopmat_declare_fragment(
         self, lowering: Lowering, fragment: ir.Fragment, tiling: Tiling, block_wide: bool
     ) -> Home | None:
@@ -134,7 +143,25 @@ class BackendHooks:
     def coopmat_map(
         self, lowering: Lowering, fragment: Home, sources: Sequence[Home], function: CellFunction
     ) -> bool | None:
-        """Sets each cell from the same cell of `sources`, one of which may be `fragment`."""
+        """Sets each cell from the same cell of `sources`, one of which may be `fragment`.
+
+        A source of one row or one column is repeated to fit.
+        """
+
+    @hookspec(firstresult=True)
+    def coopmat_reduce(
+        self,
+        lowering: Lowering,
+        fragment: Home,
+        source: Home,
+        axis: int,
+        function: CellFunction,
+        identity: ir.Expr,
+    ) -> bool | None:
+        """Folds `source` along `axis` by `function.joined`, in any order and in `fragment`'s type.
+
+        Default: within each lane, then by shuffles, then among warps through shared memory.
+        """
 
     @hookspec(firstresult=True)
     def coopmat_execute(
@@ -171,7 +198,7 @@ class BackendHooks:
         """Adds `op.a @ op.b` to the block's accumulator, with every thread taking part.
 
         Default: each warp loads its share through `coopmat_load`, one instruction deep at a
-        time, and calls `coopmat_execute`.
+        time, and calls `coopmat_execute`. `op.a` is a view, or a fragment of the block's.
         """
 
     @hookspec(firstresult=True)

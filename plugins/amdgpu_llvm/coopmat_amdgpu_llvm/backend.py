@@ -42,6 +42,7 @@ class Backend:
             shared_bytes=chip.shared_bytes,
             max_grid=(2**32 // 1024 - 1, 65535, 65535),  # the hardware counts threads in 32 bits
             conversions=(cm.f16, cm.bf16),
+            features=("exp2",),
         )
 
     @hookimpl
@@ -64,6 +65,9 @@ class Backend:
             )
         if block_wide and any(tiling.atom == s.layout(cm.Role.ACC) for s in self.target.mma):
             tiling = dataclasses.replace(tiling, atom=products.block_accumulator(tiling.atom))
+        elif block_wide and any(tiling.atom == s.layout(cm.Role.A) for s in self.target.mma):
+            deep = products.deepened(tiling.atom, fragment.dtype, fragment.cols)
+            tiling = Tiling.covering(deep, *fragment.shape, tiling.warps)
         return Registers.declare(lowering, fragment, tiling)
 
     @hookimpl
@@ -117,7 +121,12 @@ class Backend:
         if spec.is_emulated:
             return None
         # A pipeline may have converted a tile already.
-        held = [(view.memory.dtype, lowering.window(view).memory.dtype) for view in (op.a, op.b)]
+        held = [
+            (x.memory.dtype, lowering.window(x).memory.dtype)
+            if isinstance(x, ir.View)
+            else (x.dtype,) * 2
+            for x in (op.a, op.b)
+        ]
         a, b = (asked if was is now else now for asked, (was, now) in zip(op.dtypes, held))
         op = dataclasses.replace(op, dtypes=(a, b))
         blocks.block_mma(lowering, op, products.for_block(self.target, spec, op.depth))

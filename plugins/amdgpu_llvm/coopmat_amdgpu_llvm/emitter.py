@@ -36,6 +36,10 @@ def entry_name(kernel: ir.Kernel) -> str:
     return f"cm_{llvm_text.identifier(kernel.name)}"
 
 
+def shared_name(memory: ir.Memory) -> str:
+    return f"@s_{llvm_text.identifier(memory.name)}.{memory.id}"
+
+
 class Emitter(LlvmEmitter):
     private_space = ", addrspace(5)"
     atomic_scope = ' syncscope("agent")'
@@ -60,7 +64,7 @@ class Emitter(LlvmEmitter):
             if isinstance(item, ir.Memory):
                 self._describe_buffer(item)
         for memory in kernel.shared_layout()[0]:
-            name = f"@s_{llvm_text.identifier(memory.name)}.{memory.id}"
+            name = shared_name(memory)
             data = f"[{(memory.size or 0) * memory.dtype.itemsize} x i8] poison"
             f.globals[f"{name} = internal addrspace(3) global {data}, align {memory.align}"] = None
             self.values[memory.id] = Typed(_SHARED, name)
@@ -104,6 +108,16 @@ class Emitter(LlvmEmitter):
         self.set(op.out, self.f.cast("zext", number, llvm_text.type_of(op.out.dtype)))
 
     def emit_compute(self, op: ops.Compute) -> None:
+        if op.opcode == "exp2":  # LLVM's own would add steps for subnormals
+            x, f = self.get(op.args[0]), self.f
+            cells = (
+                [x]
+                if op.out.width == 1
+                else [f.let("float", f"extractelement {x}, i32 {i}") for i in range(op.out.width)]
+            )
+            powers = [f.call("float", "llvm.amdgcn.exp2.f32", cell) for cell in cells]
+            self.set(op.out, f.vector(powers) if op.out.width > 1 else powers[0])
+            return
         super().emit_compute(op)
         if op.opcode == "add":
             self._sums[op.out] = op.args

@@ -138,7 +138,9 @@ def _stagings(
     regular = all(size.bit_count() == 1 for size in sizes) and all(
         op.a.cols * stage.memory.dtype.itemsize >= banks.CHUNK_BYTES for stage in (op.a, op.b)
     )
-    if product is None or b.spec(product).is_emulated or not regular:
+    # Ours are laid out for the two operands of one product.
+    usual = product and isinstance(product.a, ir.View)
+    if product is None or b.spec(product).is_emulated or not regular or not usual:
         with blocks.Staging.reserve(b, op, slots) as pair:
             yield pair
         return

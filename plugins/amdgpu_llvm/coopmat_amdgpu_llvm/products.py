@@ -30,7 +30,7 @@ def block_accumulator(acc: Layout) -> Layout:
     return _turned(acc, _columns(acc))
 
 
-def _deepened(a: Layout, dtype: cm.DType, depth: int) -> Layout:
+def deepened(a: Layout, dtype: cm.DType, depth: int) -> Layout:
     """An A operand that is 16 bytes deep in each lane, as far as `depth` allows."""
     k, own = a.shape[1], a.elements_per_lane
     while own * dtype.itemsize < 16 and depth % (2 * k) == 0:
@@ -57,7 +57,7 @@ def for_block(target: cm.Target, spec: cm.MmaSpec, depth: int) -> cm.MmaSpec:
     """`spec` relabelled, for a product of that depth. It names the row that takes B first."""
     left, right, acc = spec.layout(Role.A), _turned(spec.layout(Role.B)), spec.layout(Role.ACC)
     if left == right:  # as they are unless fp8 meets a narrower float
-        left = right = _deepened(left, spec.a, depth)
+        left = right = deepened(left, spec.a, depth)
     swapped = target.find_mma(a=spec.b, b=spec.a, acc=spec.acc, shape=spec.shape)
     layouts = {
         Role.A: left,

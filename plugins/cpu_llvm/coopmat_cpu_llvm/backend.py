@@ -27,6 +27,7 @@ from coopmat.sdk import fragments as in_registers
 from coopmat_cpu_llvm import emitter, fragments, machine, packing, processors, schedules
 from coopmat_cpu_llvm.few_rows import FewRows
 from coopmat_cpu_llvm.fragments import InMemory, once
+from coopmat_cpu_llvm.nibbles import LOOK_UP, Nibbles
 from coopmat_cpu_llvm.product import Product
 
 
@@ -172,7 +173,13 @@ class Backend:
             and acc.fragment.dtype.bits >= 32
         ):
             lowering.notes["few rows: by plain multiply-adds, without packing"] = None
-            FewRows(lowering, acc.view, rows, types, self.processor.has_fma, scales).add(a, b)
+            how = lowering, acc.view, rows, types, self.processor.has_fma, scales
+            block = scales[1].block if scales[1] else 0
+            if Nibbles.applies(lowering, self.processor, b, acc.fragment.dtype, block):
+                lowering.notes["4-bit cells: by a table in a register"] = None
+                Nibbles(*how).add_deep(a, b, depth)
+            else:
+                FewRows(*how).add(a, b)
         else:
             Product(lowering, spec, acc, depth, self.processor.registers).add(a, b, types, scales)
 
@@ -204,7 +211,10 @@ class Backend:
         return True
 
     @hookimpl
-    def coopmat_simulate_intrinsic(self, name: str) -> Sequence[Any] | None:
+    def coopmat_simulate_intrinsic(self, name: str, args: Sequence[Any]) -> Sequence[Any] | None:
+        if name == LOOK_UP:
+            table, indices = args
+            return [table.ravel()[indices % table.size]]
         return () if name == packing.PREFETCH else None
 
     @hookimpl

@@ -4,6 +4,7 @@ registers even a small one would be thousands of unrolled instructions."""
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from coopmat import ir
 from coopmat.sdk import CellFunction, Home, Lowering
 
 _CACHE_LINE = 64
+_CHAINS = 4  # a reduction keeps this many vectors going, as each step waits for the last
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,57 @@ def load(b: Lowering, home: InMemory, view: ir.Window, value: ir.Expr) -> None:
 
 def apply(b: Lowering, to: ir.Window, sources: Sequence[InMemory], function: CellFunction) -> None:
     # One cell at a time: LLVM vectorises the inner loop, with whatever the function loads.
-    with _cells(b, to) as (row, col):
-        cells = [b.load(source.view.memory, source.view.at(row, col)) for source in sources]
-        b.store(to.memory, to.at(row, col), function(cells, row, col))
+    def cell(source: InMemory, row: ir.Expr, col: ir.Scalar) -> ir.Expr:
+        return b.load(
+            source.view.memory, source.view.at(row if source.fragment.rows > 1 else 0, col)
+        )
+
+    with b.loop(0, b.select(to.guard, to.shape[0], 0)) as row:
+        of_row = {source: cell(source, row, 0) for source in sources if source.fragment.cols == 1}
+        with b.loop(0, to.shape[1]) as col:
+            cells = [of_row[x] if x in of_row else cell(x, row, col) for x in sources]
+            b.store(to.memory, to.at(row, col), function(cells, row, col))
+
+
+def reduce(
+    b: Lowering,
+    line: InMemory,
+    source: InMemory,
+    axis: int,
+    function: CellFunction,
+    identity: ir.Expr,
+) -> None:
+    # In vectors of our own: LLVM may not reorder a sum of floats.
+    view, to, (rows, cols), width = source.view, line.view, source.fragment.shape, _width(b, source)
+
+    def add(total: ir.Variable, row: ir.Expr, col: ir.Scalar, count: ir.Scalar) -> None:
+        cells = b.load(view.memory, view.at(row, col), width, count=count).to(identity.dtype)
+        if isinstance(count, int) and count < width:
+            cells = b.pick([cells, identity], [i if i < count else width for i in range(width)])
+        b.write(total, function.joined(b.read(total), cells))
+
+    def new_total() -> ir.Variable:
+        total = b.variable("total", identity.dtype, width)
+        b.write(total, identity)
+        return total
+
+    if axis == 0:
+        with b.loop(0, cols, width) as col:
+            total = new_total()
+            with b.loop(0, rows) as row:
+                add(total, row, col, cols - col)
+            b.store(to.memory, to.at(0, col), b.read(total), count=cols - col)
+        return
+    with b.loop(0, rows) as row:
+        totals = [new_total() for _ in range(min(_CHAINS, cm.cdiv(cols, width)))]
+        step = len(totals) * width
+        whole = cols // step * step
+        with b.loop(0, whole, step) as col:
+            for i, total in enumerate(totals):
+                add(total, row, col + i * width, width)
+        for total, first in zip(totals, range(whole, cols, width)):
+            add(total, row, first, cols - first)
+        folded = functools.reduce(function.joined, map(b.read, totals))
+        while half := folded.width // 2:
+            folded = function.joined(folded[:half], folded[half:])
+        b.store(to.memory, to.at(row, 0), folded)

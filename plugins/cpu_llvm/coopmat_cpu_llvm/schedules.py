@@ -1,9 +1,9 @@
-"""Tiles for `cm.matmul`. Each is a kernel to compile, so there are few."""
+"""Tiles for `cm.matmul` and `cm.attention`. Each is a kernel to compile, so there are few."""
 
 from __future__ import annotations
 
 import coopmat as cm
-from coopmat.sdk import MatmulProblem, Schedule
+from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 from coopmat_cpu_llvm.few_rows import MOST_ROWS
 
 _FEW_ROWS_TILES = [(1, 1024), (1, 64), (MOST_ROWS, 1024), (MOST_ROWS, 64)]
@@ -42,8 +42,20 @@ def matmul_schedule(problem: MatmulProblem, word_cells: int) -> Schedule:
 
     if m <= MOST_ROWS:  # nothing is packed as a rule, so one step can go a long way
         rows, cols = min((tile for tile in _FEW_ROWS_TILES if tile[0] >= m), key=cost)
-        return Schedule(cm.Shape(rows, cols, 4096), warps=1)
+        return Schedule(cm.Shape(rows, cols, 8192 if problem.b.bits == 4 else 4096), warps=1)
     rows, cols = min(_TILES, key=cost)
     # A narrow B is small enough to pack deeper, so that A is read in longer runs.
     words = (1024 if cols > 64 else 4096) // problem.acc.itemsize
     return Schedule(cm.Shape(rows, cols, words * word_cells), warps=1)
+
+
+def attention_schedule(problem: AttentionProblem) -> Schedule:
+    """Keys are packed again for each tile of queries, so that is tall while threads have enough."""
+    queries, workers = problem.queries, problem.workers or 1
+    if queries <= MOST_ROWS:
+        return Schedule(cm.Shape(1 if queries == 1 else MOST_ROWS, 256, problem.size), warps=1)
+    rows = 24 if queries <= 48 else 66
+    if queries > 132 and problem.batch * cm.cdiv(queries, 258) >= workers:
+        rows = 132 if problem.causal else 258
+    keys = 64 if problem.keys <= 128 else 128 if problem.causal else 256
+    return Schedule(cm.Shape(rows, keys, problem.size), warps=1)

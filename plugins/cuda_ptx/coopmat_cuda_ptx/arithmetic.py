@@ -8,6 +8,7 @@ from coopmat_cuda_ptx.writer import Part, Writer, braces, is_packed, register_ty
 
 # ".rn" is written out because it stops ptxas from fusing a multiplication with an addition.
 _FLOAT = {name: f"{name}.rn" for name in ("add", "sub", "mul", "div", "fma", "sqrt")}
+_FLOAT["exp2"] = "ex2.approx.ftz"
 _INTEGER = {"mul": "mul.lo", "quot": "div"}
 _ROUNDINGS = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "rint": "rni"}
 

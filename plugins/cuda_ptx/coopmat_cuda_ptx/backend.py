@@ -9,6 +9,7 @@ from typing import Any
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import (
+    AttentionProblem,
     Binary,
     CellFunction,
     Feature,
@@ -34,7 +35,7 @@ class Backend:
     @functools.cached_property
     def target(self) -> cm.Target:
         architecture = self.architecture
-        first: dict[Feature, int] = {"load_matrix": 75, "store_matrix": 90}
+        first: dict[Feature, int] = {"exp2": 70, "load_matrix": 75, "store_matrix": 90}
         stand_in = f", with the instructions of {architecture.table}"
         return cm.Target(
             name=architecture.name,
@@ -54,6 +55,10 @@ class Backend:
     @hookimpl
     def coopmat_matmul_schedule(self, target: cm.Target, problem: MatmulProblem) -> Schedule:
         return schedules.matmul_schedule(target, problem, self.has_async_copy)
+
+    @hookimpl
+    def coopmat_attention_schedule(self, problem: AttentionProblem) -> Schedule | None:
+        return schedules.attention_schedule(self.target, problem) if self.has_async_copy else None
 
     @hookimpl
     def coopmat_declare_fragment(

@@ -1,4 +1,4 @@
-"""Tiles, warps and stages for `cm.matmul`.
+"""Tiles, warps and stages for `cm.matmul` and `cm.attention`.
 
 They follow from the chips' limits and from counts of instructions, not from timings.
 """
@@ -6,7 +6,7 @@ They follow from the chips' limits and from counts of instructions, not from tim
 from __future__ import annotations
 
 import coopmat as cm
-from coopmat.sdk import MatmulProblem, Schedule
+from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 
 _USUAL_MULTIPROCESSORS = 108
 
@@ -53,3 +53,20 @@ def matmul_schedule(target: cm.Target, problem: MatmulProblem, asynchronous: boo
     ):  # one instruction deep: nothing to fetch ahead
         depth, stages = shallow, 1
     return Schedule(cm.Shape(rows, cols, depth), warps, stages)
+
+
+def attention_schedule(target: cm.Target, problem: AttentionProblem) -> Schedule | None:
+    """For 16-bit operands that `cp.async` can fetch. Core's own suits the rest."""
+    if problem.dtype.bits != 16 or not problem.aligned:
+        return None
+    sizes = problem.size + problem.value_size
+    # A thread holds its rows' queries, sums and scores at once, in at most 255 registers.
+    keys = 32 if sizes > 256 or problem.masked else 64
+    warps = min(1 << (cm.cdiv(max(problem.queries, 1), 16) - 1).bit_length(), 4)
+    rows = 16 * warps
+    if problem.queries > 64 and not problem.masked:
+        rows, warps = 128, 4 if sizes <= 128 and not problem.causal else 8
+    if warps < 4:  # each thread has more of a tile to copy
+        keys = 32 if sizes <= 256 else 16
+    stages = min(target.shared_bytes // 2 // (keys * sizes * 2), 3)
+    return Schedule(cm.Shape(rows, keys, problem.size), warps, max(stages, 2))

@@ -115,7 +115,8 @@ class Backend:
         function: CellFunction,
     ) -> bool | None:
         rules = fragment.tiling.atom.opaque
-        alike = all(source.tiling == fragment.tiling for source in sources)
+        shape = fragment.fragment.shape
+        alike = all(x.tiling == fragment.tiling and x.fragment.shape == shape for x in sources)
         if not (rules and rules.access == "elements" and alike) or function.uses_position:
             return None
         matrices.map_elements(lowering, fragment, sources, function)

@@ -30,6 +30,7 @@ def _chosen_bytes(*words: Array) -> Array:
 
 _PURE: dict[str, tuple[int, Callable[..., Array]]] = {
     **{name: ir.opcodes.ELEMENTWISE[name] for name in ("fma", "sqrt", "floor", "ceil", "trunc")},
+    "amdgcn.exp2": (1, np.exp2),
     "roundeven": (1, np.rint),
     "canonicalize": (1, np.asarray),
     "amdgcn.perm": (3, _chosen_bytes),
