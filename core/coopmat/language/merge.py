@@ -229,7 +229,7 @@ def store_all(carriers: dict[Slot, Carrier], values: Values) -> None:
 
 
 def aliases(carriers: dict[Slot, Carrier], values: Values) -> set[Slot]:
-    """The slots whose fragment or list is also that of an earlier slot which a carrier will copy."""
+    """The slots whose fragment or list is also in an earlier slot, which a carrier will copy."""
     owners: dict[int, Slot] = {}
     for slot in values:
         if isinstance(values[slot], list) and isinstance(carriers.get(slot), SequenceCarrier):
