@@ -50,7 +50,8 @@ def check(
 ) -> None:
     """`types` are those of the operands and of the result."""
     if rig.target.flushes_subnormals:
-        normal = ~_subnormal(expected, types[1]) & ~_subnormal(np.stack(operands), types[0]).any(0)
+        passing = cm.f32 if types[1].is_narrow_float else types[0]  # which is reached through f32
+        normal = ~_subnormal(expected, types[1]) & ~_subnormal(np.stack(operands), passing).any(0)
         operands, expected = [x[normal] for x in operands], expected[normal]
         bound = np.broadcast_to(bound, normal.shape)[normal]
     count = len(expected)

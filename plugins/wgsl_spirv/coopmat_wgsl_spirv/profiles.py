@@ -98,7 +98,7 @@ OFFLINE = {
         _GPU,
         description="Intel Xe2 under Vulkan",
         lanes=16,
-        features=frozenset({"f16", "int64"}),
+        features=frozenset({"f16"}),
         products=_products([Shape(8, 16, 16)], *_HALVES, (bf16, bf16, f32))
         | _products([Shape(8, 16, 32)], *_BYTES),
     ),

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import coopmat as cm
 from coopmat import Role
 from coopmat.compiler import opaque
+from coopmat_wgsl_spirv.profiles import Profile, register
 from coopmat_wgsl_spirv.shader.interface import Interface
 
 from .tools import PROFILES, copy, integers, product, tile
@@ -134,8 +135,10 @@ def test_64_bit_atomics_are_refused_where_the_device_has_none():
     def count(x: cm.Tensor):
         cm.atomic_add(x, 0, 1)
 
+    target = register(Profile("spirv", "", features=frozenset({"int64"})), "plain-int64")
+
     with pytest.raises(cm.UnsupportedError, match="no 64-bit atomics"):
-        count.compile(np.zeros(2, np.int64), target="spirv-intel")
+        count.compile(np.zeros(2, np.int64), target=target)
 
 
 @cm.kernel

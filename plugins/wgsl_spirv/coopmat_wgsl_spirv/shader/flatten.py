@@ -41,9 +41,7 @@ def flatten(
     """`bindings` has a number from 1 for each array. By default each has a binding of its own."""
     arrays = [param for param in kernel.params if isinstance(param, ir.Memory)]
     numbers = dict(zip((array.id for array in arrays), bindings or itertools.count(1)))
-    b = _Flattener(kernel, plan(kernel, profile, numbers), matrix_types(kernel, target))
-    if ("SignedZeroInfNanPreserve", 32) not in profile.float_modes:
-        b.hidden_zero = Expr(b, next(iter(b.arguments))).bitcast(u32) >> 31  # of the grid's width
+    b = _Flattener(kernel, profile, plan(kernel, profile, numbers), matrix_types(kernel, target))
     b.lower(kernel.body)
     buffers = [
         Buffer(name=x.name, binding=numbers[x.id], dtype=x.dtype, written=b.planned[x.id].written)
@@ -71,9 +69,13 @@ def flatten(
 
 class _Flattener(Scalars):
     def __init__(
-        self, kernel: ir.Kernel, planned: dict[int, Storage], matrices: dict[int, Opaque]
+        self,
+        kernel: ir.Kernel,
+        profile: Profile,
+        planned: dict[int, Storage],
+        matrices: dict[int, Opaque],
     ) -> None:
-        super().__init__(kernel.index)
+        super().__init__(kernel.index, ("SignedZeroInfNanPreserve", 32) in profile.float_modes)
         self.planned = planned
         self.storages: dict[int, Storage] = {}
         self.matrices: dict[int, Opaque] = {}
@@ -95,6 +97,7 @@ class _Flattener(Scalars):
         }
         self.storages = {self._memories[key].id: storage for key, storage in planned.items()}
         grid = [self._argument(f"grid_{axis}", "grid", cm.i32, 1) for axis in "xyz"]
+        self.hidden_zero = grid[0].bitcast(u32) >> 31
         for param in kernel.params:
             if isinstance(param, ir.Memory):
                 step = max(param.align // param.dtype.itemsize, 1)

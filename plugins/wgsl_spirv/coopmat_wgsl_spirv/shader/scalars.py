@@ -22,11 +22,13 @@ def carrier(dtype: DType) -> DType:
 
 
 class Scalars(Optimizer):
-    def __init__(self, index: DType) -> None:
+    # A u32 that the driver cannot see to be zero. What is ORed with it is safe from its algebra.
+    hidden_zero: Expr
+
+    def __init__(self, index: DType, strict_floats: bool) -> None:
+        """Without `strict_floats`, the driver may take `x * 0` for 0, and regroup a difference."""
         super().__init__(index)
-        # For a driver that does algebra on floats: a zero that it cannot see to be one. It keeps
-        # `x * 0` from becoming 0, and an exact difference from being regrouped.
-        self.hidden_zero: Expr | None = None
+        self._strict_floats = strict_floats
         # The word that some elements were cut from, so that a copy need not take it apart.
         self._sources: dict[tuple[object, ...], Expr] = {}
 
@@ -44,7 +46,9 @@ class Scalars(Optimizer):
         match opcode:
             case "select":
                 return self.select(*args)
-            case "add" | "sub" | "mul" | "div" | "fma" if dtype.is_float:
+            case "add" | "sub" | "mul" | "div" | "fma" if (
+                dtype.is_float and not self._strict_floats
+            ):
                 result = self.apply(
                     opcode, *(self._hidden(x) if x.constant == 0 else x for x in args)
                 )
@@ -66,8 +70,6 @@ class Scalars(Optimizer):
         return self.apply(opcode, *args)
 
     def _hidden(self, x: Expr) -> Expr:
-        if self.hidden_zero is None:
-            return x
         bits = x.bitcast(UNSIGNED[x.dtype.itemsize])
         return (bits | self.hidden_zero.to(bits.dtype)).bitcast(x.dtype)
 
@@ -84,6 +86,8 @@ class Scalars(Optimizer):
             return conversions.code_of(x, cm.f16)
         if source.bits < 32 and source.kind == "int":
             x = x.bitcast(cm.i32) << 32 - source.bits >> 32 - source.bits
+        if source is cm.f64 and dtype is cm.f32:  # Mesa drops the rounding if it is widened again
+            return self._hidden(x.to(dtype))
         if dtype.bits < 32:
             return x.to(u32) & (1 << dtype.bits) - 1
         if not (source.is_float and dtype.is_integer):
