@@ -34,6 +34,7 @@ class TensorType(NamedTuple):
     backwards: bool  # some stride is negative, so the first element is not the lowest
     wide: bool  # it needs 64-bit indices
     packed: bool
+    whole_bytes: bool  # it is packed, and every stride but that of the packed axis is even
 
 
 class ScalarType(NamedTuple):

@@ -139,8 +139,7 @@ class _Parameters:
         def integer(part: str, axis: int, known: Known, low: int, aligned: int) -> Expr:
             if known in (Known.ZERO, Known.ONE):
                 return b.expr(int(known))
-            # Beside the axis that is packed, strides and offsets are whole bytes.
-            in_bytes = kind.packed and part != "shape" and Known.ONE in kind.strides
+            in_bytes = kind.whole_bytes and part != "shape"
             multiple_of = aligned if known is Known.ALIGNED else 1 + in_bytes
             return self._integer(f"{name}_{part}{axis}", part, axis, low, multiple_of)
 

@@ -49,6 +49,7 @@ def _tensor_type(
         backwards=any(stride < 0 and n != 1 for n, stride in zip(shape, strides)),
         wide=max(array.span_bytes * 8 // array.bits, array.size, *shape) >= NARROW_LIMIT,
         packed=packed,
+        whole_bytes=packed and all(s == 1 or s % 2 == 0 for n, s in zip(shape, strides) if n != 1),
     )
 
 
