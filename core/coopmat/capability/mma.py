@@ -12,7 +12,7 @@ from coopmat.layout import Layout, Role, Shape
 
 
 class Numerics(BaseModel):
-    """How an instruction rounds, as far as an error bound needs to know."""
+    """How an instruction rounds: for an error bound, and with an `adder`, bit for bit."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
 
@@ -21,6 +21,15 @@ class Numerics(BaseModel):
     block: int = 1
     fraction_bits: int | None = None
     flushes_subnormals: bool = False
+    # How a block meets the accumulator, where measurements have fixed every bit:
+    # "truncating": all are aligned to the largest exponent at once, and cut toward zero.
+    # "two-stage": the products are summed first; that sum and the accumulator are cut downward.
+    # "complementing": a product of the other sign than the accumulator is negated with no carry.
+    # "pairwise": products are summed two by two, and every cut is downward.
+    adder: Literal["truncating", "two-stage", "complementing", "pairwise"] | None = None
+    least_exponent: int | None = None  # that a truncating adder aligns to
+    order: tuple[int, ...] = ()  # in which the k are taken, if not from 0 up
+    widened: bool = False  # operands become f16, and the accumulator is added last, to nearest
 
 
 class Scales(BaseModel):

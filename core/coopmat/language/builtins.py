@@ -16,6 +16,7 @@ from coopmat.ir import Expr, ops
 from coopmat.language import math as run_time
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment
+from coopmat.language.inspecting import printable, show_cells
 from coopmat.language.loops import Range
 from coopmat.language.tensor import Tensor
 
@@ -37,22 +38,19 @@ def kernel_print(*items: Any, sep: str = " ") -> None:
     b = current()
     shown: list[Any] = []
     for part in parts:
-        if not isinstance(part, Expr):
+        if isinstance(part, Fragment):
+            show_cells(len(shown), part)
+            shown.append(len(shown))
+        elif isinstance(part, Expr):
+            numbers = [printable(part[i], b.target).operand for i in range(part.width)]
+            cells = [x for number in numbers for x in (", ", number)][1:]
+            shown += cells if part.width == 1 else ["[", *cells, "]"]
+        else:
             shown.append(str(part))
-            continue
-        # Widened, so that an emitter has three formats to know.
-        wide = (
-            dtypes.f64
-            if part.dtype.is_float
-            else dtypes.u64
-            if part.dtype is dtypes.u64
-            else dtypes.i64
-        )
-        if wide in b.target.missing_types:
-            wide = dtypes.accumulator(part.dtype)
-        cells = [x for i in range(part.width) for x in (", ", part[i].to(wide).operand)][1:]
-        shown += cells if part.width == 1 else ["[", *cells, "]"]
-    b.emit(ops.Print, tuple(shown))
+    if any(isinstance(part, Fragment) for part in parts):
+        b.emit(ops.Probe, "print", tuple(shown))
+    else:
+        b.emit(ops.Print, tuple(shown))
 
 
 def _fold(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ from coopmat.language.expressions import defined
 from coopmat.language.flow import Exit
 from coopmat.language.fragment import cast
 from coopmat.language.frames import RESULT, RETURNED, UNSET, Frame
+from coopmat.language.inspecting import kernel_breakpoint
 from coopmat.language.source import FunctionNode
 from coopmat.language.statements import Executor, assigned_names
 
@@ -58,6 +59,8 @@ class Interpreter(Executor):
         read, kind = self.captures.read, type(function)
         if function is print:
             return kernel_print(*args, **kwargs)
+        if function is breakpoint:
+            return kernel_breakpoint(self.frames[-1].names)
         if kind is types.FunctionType and _is_kernel_code(function):
             return self._call_source(function, args, kwargs)
         if kind is dtypes.DType:

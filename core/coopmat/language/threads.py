@@ -64,7 +64,8 @@ def shared(shape: int | Sequence[int], dtype: DType) -> Tensor:
     if min(extents, default=1) < 1:
         raise KernelError(f"the extents of shared memory must be positive, not {extents}")
     size = math.prod(extents)
-    memory = Memory(b.new_id(), b.assigning, "shared", dtypes.as_dtype(dtype), ALIGNMENT, size)
+    element = dtypes.as_dtype(dtype)
+    memory = Memory(b.new_id(), b.assigning, "shared", element, ALIGNMENT, size, shape=extents)
     return Tensor(memory, extents, tuple(math.prod(extents[i + 1 :]) for i in range(len(extents))))
 
 

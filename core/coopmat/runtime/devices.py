@@ -13,16 +13,22 @@ from coopmat.errors import ArgumentError, DeviceError, UnsupportedError
 from coopmat.plugin import plugins
 from coopmat.runtime.array import Array
 from coopmat.runtime.device import Device
-from coopmat.runtime.simulator import Simulator
+from coopmat.runtime.simulator import CheckingDevice, Simulator
 
 _opened: dict[str, Device] = {}
 _lock = threading.RLock()
 
 
 def device(name: str | Device | None = None, bit_exact: bool = False) -> Device:
-    """The device of that name, such as "cpu", "cuda:0" or "sim:sm_80", or the default one."""
+    """The device of that name, such as "cpu", "cuda:0" or "sim:sm_80", or the default one.
+
+    With `bit_exact`, a `sim:` or `emu:` device rounds as its target's matrix instructions do.
+    """
     if bit_exact:
-        raise UnsupportedError("no device rounds bit for bit as another's matrix unit does")
+        if not isinstance(plain := device(name), CheckingDevice):
+            hint = f"Use cm.device('sim:{plain.target}', bit_exact=True)."
+            raise UnsupportedError(f"{plain.name} cannot round bit for bit as another", hint=hint)
+        return plain.exact
     if isinstance(name, Device):
         return name
     if name is None:

@@ -13,9 +13,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from coopmat.capability import MmaSpec
 from coopmat.errors import Location, SimulationError
+from coopmat.sim import profile, rounding
+from coopmat.sim.clock import TIME, Clock
+from coopmat.sim.launch import Launch
 from coopmat.sim.memory import Array, Fault, Region, SharedRegion
-from coopmat.sim.races import Clock, Shadow
+from coopmat.sim.races import Accesses, Shadow, SharedShadow
 
 Grid = tuple[int, int, int]
 
@@ -24,31 +28,41 @@ _BATCH_THREADS = 1 << 14
 _BATCH_SHARED_BYTES = 1 << 24
 
 
-class _Accesses(NamedTuple):
-    blocks: Array
-    threads: Array
-    starts: Array
+_NO_DATA = np.zeros(0, np.uint8)
 
 
 class _Copy(NamedTuple):
     region: SharedRegion
-    to: _Accesses
+    to: Accesses
     data: Array
     group: Array
+    location: Location | None
+
+    def part(self, chosen: Array) -> _Copy:
+        to = Accesses(*(column[chosen] for column in self.to))
+        return self._replace(to=to, data=self.data[chosen], group=self.group[chosen])
 
 
-def batches(grid: Grid, warps: int, lanes: int, shared_bytes: int) -> Iterator[Engine]:
+def batches(
+    grid: Grid, warps: int, lanes: int, shared_bytes: int, launch: Launch | None = None
+) -> Iterator[Engine]:
     """An engine for each batch of the grid's blocks."""
     size = max(min(_BATCH_THREADS // (warps * lanes), _BATCH_SHARED_BYTES // (shared_bytes + 1)), 1)
-    total = math.prod(grid)
+    total, launch, clock = math.prod(grid), launch or Launch(), Clock(warps, lanes)
+    shadows = launch.shadows(clock)
     for first in range(0, total, size):
-        yield Engine(grid, np.arange(first, min(first + size, total)), warps, lanes)
+        yield Engine(grid, np.arange(first, min(first + size, total)), launch, clock, shadows)
 
 
 class Engine:
     """Runs accesses and barriers for the threads whose `mask` is true."""
 
-    def __init__(self, grid: Grid, blocks: Array, warps: int, lanes: int) -> None:
+    def __init__(
+        self, grid: Grid, blocks: Array, launch: Launch, clock: Clock, shadows: dict[Region, Shadow]
+    ) -> None:
+        warps, lanes = clock.warps, clock.lanes
+        clock.start(int(blocks[0]), len(blocks))
+        self.launch = launch
         self.grid = grid
         self.warps = warps
         self.lanes = lanes
@@ -57,14 +71,18 @@ class Engine:
         self.block_id = [axis[:, None] for axis in np.unravel_index(blocks, grid, order="F")]
         self.location: Location | None = None  # of the op that is running
         self.exited = np.zeros(self.shape, bool)
-        self._clock = Clock(len(blocks), warps, lanes)
-        self._shadows: dict[Region, Shadow] = {}
+        self._clock = clock
+        self._shadows = dict(shadows)
+        self._profile = profile.ACTIVE.get()
+        self.changes = 0  # see `watch_memory`
+        self._watching = False
         self._copies: collections.deque[_Copy] = collections.deque()
         self._groups = np.zeros(self.shape, np.int64)  # how many each thread has committed
 
     def shared(self, name: str, size: int) -> SharedRegion:
         region = SharedRegion(name, size, self.shape[0])
-        self._shadows[region] = Shadow(region, self._clock)
+        self._shadows[region] = SharedShadow(self._clock, region)
+        region.cell_at = self.launch.cell_names.get(name, region.cell_at)
         return region
 
     def fail(self, cause: str, wrong: Array, hint: str | None = None) -> NoReturn:
@@ -79,13 +97,16 @@ class Engine:
         size = np.dtype(dtype).itemsize * width
         out: Array = np.zeros((*self.shape, size), np.uint8)
         if at := self._access(region, offsets, size, mask, align, "read"):
+            self._check("read", region, at, size)
             out[at.blocks, at.threads] = region.gather(at.starts, size)
         return np.asarray(out.view(dtype))
 
     def store(self, region: Region, offsets: Array, values: Array, mask: Array, align: int) -> None:
         size = values.itemsize * values.shape[-1]
         if at := self._access(region, offsets, size, mask, align, "write"):
-            region.scatter(at.starts, self._bytes_of(values, at))
+            data = self._bytes_of(values, at)
+            self._check("write", region, at, size, data)
+            self._scatter(region, at.starts, data)
 
     def atomic(
         self,
@@ -101,6 +122,7 @@ class Engine:
         at = self._access(region, offsets, dtype.itemsize, mask, dtype.itemsize, "atomic")
         if not at:
             return out
+        self._check("atomic", region, at, dtype.itemsize)
         given = [self._bytes_of(operand, at).view(dtype) for operand in operands]
         # The n-th access to each address goes in round n, so a round has no two alike.
         order = np.argsort(at.starts, kind="stable")
@@ -109,7 +131,7 @@ class Engine:
         for turn in np.split(order, np.cumsum(np.bincount(rounds))[:-1]):
             old = region.gather(at.starts[turn], dtype.itemsize).view(dtype)
             new = update(old, *(operand[turn] for operand in given)).astype(dtype)
-            region.scatter(at.starts[turn], new.view(np.uint8))
+            self._scatter(region, at.starts[turn], new.view(np.uint8))
             out[at.blocks[turn], at.threads[turn]] = old
         return out
 
@@ -117,8 +139,14 @@ class Engine:
         """A store that does not land until `wait` says that its group has."""
         size = values.itemsize * values.shape[-1]
         if at := self._access(region, offsets, size, mask, size, "later"):
-            group = self._groups[at.blocks, at.threads]
-            self._copies.append(_Copy(region, at, self._bytes_of(values, at), group))
+            data, group = self._bytes_of(values, at), self._groups[at.blocks, at.threads]
+            self._check("later", region, at, size, data)
+            self._copies.append(_Copy(region, at, data, group, self.location))
+
+    def watch_memory(self) -> int:
+        """`changes`, which will have grown once a store has changed a byte."""
+        self._watching = True
+        return self.changes
 
     def commit(self, mask: Array) -> None:
         self._groups += mask
@@ -126,16 +154,20 @@ class Engine:
     def wait(self, pending: int, mask: Array) -> None:
         """Lands the copies in all but each thread's newest `pending` groups."""
         done = np.where(mask, self._groups - pending, 0)
-        time = self._clock.tick(self.location)
         for _ in range(len(self._copies)):
-            region, at, data, group = self._copies.popleft()
-            lands = group < done[at.blocks, at.threads]
-            if lands.any():
-                region.scatter(at.starts[lands], data[lands])
-                self._shadows[region].land(at.starts[lands], data.shape[1], time)
+            copy = self._copies.popleft()
+            lands = copy.group < done[copy.to.blocks, copy.to.threads]
             if not lands.all():
-                rest = _Accesses(*(column[~lands] for column in at))
-                self._copies.append(_Copy(region, rest, data[~lands], group[~lands]))
+                self._copies.append(copy.part(~lands) if lands.any() else copy)
+            if lands.any():
+                landed, shadow = (
+                    copy if lands.all() else copy.part(lands),
+                    self._shadows[copy.region],
+                )
+                assert isinstance(shadow, SharedShadow)
+                self._scatter(copy.region, landed.to.starts, landed.data)
+                self._clock.tick(copy.location)
+                shadow.land(landed.to, landed.data.shape[1])
 
     def barrier(self, mask: Array) -> None:
         """Every thread of a block must arrive, apart from those that have exited."""
@@ -143,7 +175,9 @@ class Engine:
         missing = arrived[:, None] & ~(mask | self.exited)
         if missing.any():
             hint = "Move it out of the branch or loop that only some threads take."
-            self.fail("a barrier is reached by only part of the block", missing, hint)
+            self.fail(
+                "a barrier is reached by only part of the block, which may deadlock", missing, hint
+            )
         self._clock.block_synced[arrived] = self._clock.tick(self.location)
 
     def warp_barrier(self, mask: Array) -> None:
@@ -159,7 +193,26 @@ class Engine:
             hint = "Branch on a value that is the same in every lane, such as cm.warp_id()."
             cause = f"{operation} needs every lane of the warp, but the lanes have diverged"
             self.fail(cause, missing.reshape(self.shape), hint)
+        self._clock.warp_met[some] = self._clock.now
         return some
+
+    def multiply_add(
+        self, row: MmaSpec | Callable[[MmaSpec], bool], a: Array, b: Array, acc: Array, mask: Array
+    ) -> Array:
+        """`acc + a @ b` in f64 or i64, for one instruction: a row, or a test that finds its row."""
+        target, exact = self.launch.target, self.launch.bit_exact
+        if target and (exact or self._profile):
+            spec = row if isinstance(row, MmaSpec) else next(filter(row, target.mma))
+            self.count_products(1, spec.native, mask)
+            if exact and spec.acc.is_float:
+                return rounding.multiply_add(spec, a, b, acc)
+        return np.asarray(acc + a @ b)
+
+    def count_products(self, count: int, native: bool, mask: Array) -> None:
+        if counts := self._counts():
+            count *= int(self.by_warp(mask[..., None]).any(2).sum())
+            counts.matrix_instructions += count * native
+            counts.emulated += count * (not native)
 
     def by_warp(self, values: Array) -> Array:
         """`[block, thread, element]` as `[block, warp, lane, element]`."""
@@ -174,28 +227,68 @@ class Engine:
 
     def _access(
         self, region: Region, offsets: Array, size: int, mask: Array, align: int, kind: str
-    ) -> _Accesses | None:
+    ) -> Accesses | None:
         blocks, threads = np.nonzero(np.broadcast_to(mask, self.shape))
         if not len(blocks):
             return None
         chosen = np.broadcast_to(offsets, self.shape)[blocks, threads].astype(np.int64)
         try:
             starts = region.locate(blocks, chosen, size, align)
-            if shadow := self._shadows.get(region):
-                shadow.access(kind, starts, size, blocks, threads, self._clock.tick(self.location))
         except Fault as fault:
-            block, thread = blocks[fault.access], threads[fault.access]
-            raise self._error(fault.cause, block, thread, fault.hint) from None
-        return _Accesses(blocks, threads, starts)
+            raise self._report(fault, blocks, threads) from None
+        if counts := self._counts():
+            warps, lanes = np.divmod(blocks * self.shape[1] + threads, self.lanes)
+            shared = isinstance(region, SharedRegion)
+            # An array counts as aligned to a sector, as a device would allocate it.
+            counts.add_access(shared, kind, warps, lanes, chosen, size)
+        return Accesses(blocks, threads, starts)
 
-    def _bytes_of(self, values: Array, at: _Accesses) -> Array:
+    def _check(
+        self, kind: str, region: Region, at: Accesses, size: int, data: Array = _NO_DATA
+    ) -> None:
+        if shadow := self._shadows.get(region):
+            self._clock.tick(self.location)
+            try:
+                shadow.access(kind, region, at, size, data)
+            except Fault as fault:
+                raise self._report(fault, at.blocks, at.threads) from None
+
+    def _scatter(self, region: Region, starts: Array, data: Array) -> None:
+        if self._watching and (region.gather(starts, data.shape[1]) != data).any():
+            self.changes, self._watching = self.changes + 1, False
+        region.scatter(starts, data)
+
+    def _counts(self) -> profile.Counts | None:
+        if not self._profile or not self.location:
+            return None
+        line = self.launch.origin(self.location)
+        return self._profile.lines[Location(line.file, line.line)]
+
+    def _bytes_of(self, values: Array, at: Accesses) -> Array:
         whole = np.broadcast_to(values, (*self.shape, values.shape[-1]))
         return np.ascontiguousarray(whole[at.blocks, at.threads]).view(np.uint8)
 
+    def block_name(self, block: int) -> str:
+        """The position in the grid of a block of this batch, or of one before it if negative."""
+        position = np.unravel_index(block + self._clock.first, self.grid, order="F")
+        return str(position[0] if self.grid[1:] == (1, 1) else tuple(map(int, position)))
+
+    def _report(self, fault: Fault, blocks: Array, threads: Array) -> SimulationError:
+        cause, hint, block = fault.cause, fault.hint, blocks[fault.access]
+        if fault.rival:
+            other, thread = divmod(fault.rival >> 32, self.shape[1])
+            other -= self._clock.first
+            who = "warp {}, lane {}".format(*divmod(thread, self.lanes))
+            cause += (
+                f" by {who}" if other == block else f" by block {self.block_name(other)}, {who}"
+            )
+            where = self._clock.locations[fault.rival & TIME]
+            hint = f"The other access:\n  {where and self.launch.origin(where)}\n{hint}"
+        return self._error(cause, block, threads[fault.access], hint)
+
     def _error(self, cause: str, block: int, thread: int, hint: str | None) -> SimulationError:
-        position = [int(axis[block, 0]) for axis in self.block_id]
-        name = position[0] if self.grid[1:] == (1, 1) else tuple(position)
         warp, lane = divmod(int(thread), self.lanes)
+        where = self.location and self.launch.origin(self.location)
         return SimulationError(
-            f"{cause} (block {name}, warp {warp}, lane {lane})", self.location, hint
+            f"{cause} (block {self.block_name(block)}, warp {warp}, lane {lane})", where, hint
         )

@@ -5,6 +5,7 @@ An axis along which a value does not vary has length 1, so uniform work is done 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,12 @@ from coopmat.errors import UnsupportedError
 from coopmat.ir import Const, Memory, Operand, opcodes, ops
 from coopmat.layout import Layout
 from coopmat.plugin import Backend
-from coopmat.sim import matrix
+from coopmat.sim import matrix, unfilled
 from coopmat.sim.engine import Engine, Grid, batches
+from coopmat.sim.flow import Watchdog
+from coopmat.sim.launch import Launch, shared_cell
 from coopmat.sim.memory import Array, Region, SharedRegion
+from coopmat.sim.probes import Probes, text_of
 
 _UPDATES: dict[str, Any] = {
     **{kind: opcodes.ELEMENTWISE[kind][1] for kind in ("add", "min", "max", "and", "or", "xor")},
@@ -27,15 +31,23 @@ _UPDATES: dict[str, Any] = {
 _NOBODY = np.zeros((1, 1), bool)
 
 
-def simulate(kernel: ir.Kernel, backend: Backend, arguments: Sequence[Any], grid: Grid) -> None:
+def simulate(
+    kernel: ir.Kernel,
+    backend: Backend,
+    arguments: Sequence[Any],
+    grid: Grid,
+    bit_exact: bool = False,
+) -> None:
     """Runs a lowered kernel. `arguments` has a `Region` or a number for each of its params."""
     offsets, shared_bytes = kernel.shared_layout()
+    launch = Launch([x for x in arguments if isinstance(x, Region)], backend.target, bit_exact)
     with np.errstate(all="ignore"):
-        for engine in batches(grid, kernel.warps, kernel.lanes, shared_bytes):
+        for engine in batches(grid, kernel.warps, kernel.lanes, shared_bytes, launch):
             run = _Run(engine, backend)
             for memory in offsets:
                 size = (memory.size or 0) * memory.dtype.itemsize
                 run.regions[memory.id] = engine.shared(memory.name, size)
+                run.regions[memory.id].cell_at = functools.partial(shared_cell, {memory: 0})
             for param, argument in zip(kernel.params, arguments):
                 if isinstance(param, Memory):
                     run.regions[param.id] = argument
@@ -55,6 +67,7 @@ class _Run:
         self.any_alignment = "any_alignment" in backend.target.features
         self.values: dict[int, Array] = {}
         self.regions: dict[int, Region] = {}
+        self.probes = Probes(engine)
         self.jumped = {"break": _NOBODY, "continue": _NOBODY}  # in the innermost loop
 
     def region(self, region: ops.Region, mask: Array) -> Array:
@@ -171,7 +184,8 @@ class _Run:
         engine.whole_warps(mask, f"cm.execute ({op.instruction})")
         given = self.get(op.a), self.get(op.b), self._variable(op.acc), *map(self.get, op.scales)
         operands = map(engine.by_warp, given)
-        self._assign(op.acc, matrix.multiply_add(spec, *operands).reshape(*engine.shape, -1), mask)
+        total = matrix.multiply_add(engine, spec, mask, *operands)
+        self._assign(op.acc, total.reshape(*engine.shape, -1), mask)
 
     def _load_matrix(self, op: ops.LoadMatrix, mask: Array) -> None:
         count = op.out.width * op.out.dtype.itemsize // 4
@@ -210,13 +224,24 @@ class _Run:
         ]
         for thread in map(tuple, np.argwhere(np.broadcast_to(mask, shape))):
             cells = [part if isinstance(part, str) else part[thread].item() for part in columns]
-            print(
-                "".join(f"{cell:.9g}" if isinstance(cell, float) else str(cell) for cell in cells)
-            )
+            print("".join(map(text_of, cells)))
+
+    def _probe(self, op: ops.Probe, mask: Array) -> None:
+        parts: list[Any] = [
+            x if isinstance(x, str | int)
+            else (x, self.regions[x.id]) if isinstance(x, Memory)
+            else self.get(x)
+            for x in op.parts
+        ]  # fmt: skip
+        if op.action == "emulated":
+            self.engine.count_products(parts[0], False, mask)
+        else:
+            getattr(self.probes, op.action)(mask, *parts)
 
     def _assert(self, op: ops.Assert, mask: Array) -> None:
         if (wrong := mask & ~self.scalar(op.condition)).any():
-            self.engine.fail(op.message.partition("\n")[0], wrong)
+            cause = op.message.partition("\n")[0]
+            self.engine.fail(cause, wrong, unfilled.HINT if unfilled.CAUSE in cause else None)
 
     def _check_index(self, op: ops.CheckIndex, mask: Array) -> None:
         index, extent, mask = np.broadcast_arrays(
@@ -237,6 +262,7 @@ class _Run:
     def _for(self, op: ops.For | ops.Loop, mask: Array) -> Array:
         outer, left = self.jumped, _NOBODY
         index = self.get(op.start) if isinstance(op, ops.For) else None
+        watchdog = Watchdog(self.engine, self.values.values)
         while True:
             if isinstance(op, ops.For) and index is not None:
                 going = (index < self.get(op.stop))[..., 0]
@@ -245,6 +271,9 @@ class _Run:
             if not mask.any():
                 self.jumped = outer
                 return left
+            if index is None:
+                self.engine.location = op.location
+                watchdog.visit(None, mask)
             self.jumped = dict.fromkeys(outer, _NOBODY)
             mask = self.region(op.body, mask) | self.jumped["continue"]
             left = left | self.jumped["break"]

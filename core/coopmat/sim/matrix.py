@@ -35,8 +35,10 @@ def to_registers(layout: Layout, matrix: Array) -> Array:
     return flat[..., _indices(layout)[1]].reshape(*flat.shape[:-1], layout.lanes, -1)
 
 
-def multiply_add(spec: MmaSpec, a: Array, b: Array, acc: Array, *scales: Array) -> Array:
-    """The accumulator's new registers. The sum is taken in f64 or i64, and rounded once."""
+def multiply_add(
+    engine: Engine, spec: MmaSpec, mask: Array, a: Array, b: Array, acc: Array, *scales: Array
+) -> Array:
+    """The accumulator's new registers. Unless it is bit-exact, the sum is rounded once."""
     wide: Any = np.float64 if spec.acc.is_float else np.int64
     lhs, rhs, total = (to_matrix(spec.layout(r), x).astype(wide) for r, x in zip(Role, (a, b, acc)))
     if spec.scales:
@@ -45,7 +47,7 @@ def multiply_add(spec: MmaSpec, a: Array, b: Array, acc: Array, *scales: Array) 
         )
         depth = spec.k // spec.scales.count
         lhs, rhs = lhs * of_a.repeat(depth, -1), rhs * of_b.repeat(depth, -2)
-    total = total + lhs @ rhs
+    total = engine.multiply_add(spec, lhs, rhs, total, mask)
     if spec.saturating:
         total = total.clip(spec.acc.min, spec.acc.max)
     return to_registers(spec.layout(Role.ACC), convert(total, spec.acc))

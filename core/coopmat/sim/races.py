@@ -1,141 +1,232 @@
-"""Finds accesses to shared memory that no barrier or wait puts in order.
+"""Finds accesses to memory that no barrier or wait puts in order.
 
-The engine runs all threads in lock step, which would hide every race. So each piece of shared
-memory remembers its last write and the reads since, and each access is checked against them.
+The engine runs all threads in lock step, which would hide every race. So each piece of memory
+remembers who wrote it last and who has read it, and each access is checked against them.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from coopmat.errors import Location
-from coopmat.sim.memory import Array, Fault, SharedRegion
+from coopmat.sim.clock import NEVER, TIME, Clock
+from coopmat.sim.memory import Array, Fault, Region, SharedRegion
 
-_NEVER = 0
-_IN_FLIGHT = np.iinfo(np.int32).max
-
-
-class Clock:
-    """Numbers the accesses of a batch of blocks, and knows when each warp last synchronised."""
-
-    def __init__(self, blocks: int, warps: int, lanes: int) -> None:
-        self.lanes = lanes
-        self.locations: list[Location | None] = [None]  # by time
-        self.block_synced = np.zeros(blocks, np.int32)
-        self.warp_synced = np.zeros((blocks, warps), np.int32)
-
-    def tick(self, location: Location | None) -> int:
-        self.locations.append(location)
-        return len(self.locations) - 1
-
-    def unordered(self, time: Array, other: Array, blocks: Array, threads: Array) -> Array:
-        """Whether what thread `other` did at `time` may still be going on for these threads."""
-        recent = (time > self.block_synced[blocks]) & (other != threads)
-        warps = threads // self.lanes
-        apart = (other // self.lanes != warps) | (time > self.warp_synced[blocks, warps])
-        return np.asarray(recent & apart)
+_PAGE = 512  # bytes of global memory that get their history together
+_VERBS = {"read": "read", "write": "written", "later": "written", "atomic": "updated atomically"}
 
 
-class _Visits:
-    """For each piece, when it was last visited in one way, and by whom since a block barrier.
+class Accesses(NamedTuple):
+    blocks: Array
+    threads: Array
+    starts: Array
 
-    The visitors are kept as a range. If its two ends are in order with a later access then they
-    are in that one's warp, and so is every visitor between them.
-    """
 
-    def __init__(self, past: str, pieces: int) -> None:
-        self.past = past  # what the visitors did, for a message
-        self.time: Array = np.zeros(pieces, np.int32)
-        self.first: Array = np.zeros(pieces, np.int16)
-        self.last: Array = np.zeros(pieces, np.int16)
+class _Access(NamedTuple):
+    """One operation. Its arrays are `[access, piece]`, or broadcast to that."""
 
-    def add(self, pieces: Array, threads: Array, time: int, fresh: Array | bool) -> None:
-        first = np.where(fresh, threads, np.minimum(self.first[pieces], threads))
-        last = np.where(fresh, threads, np.maximum(self.last[pieces], threads))
-        # Accesses come in order of thread, and of equal indices the last assignment stays.
-        self.first[pieces[::-1].ravel()] = first[::-1].ravel()
-        self.last[pieces.ravel()] = last.ravel()
-        self.time[pieces] = time
-
-    def split(self, parts: int) -> None:
-        self.time, self.first, self.last = (
-            np.repeat(x, parts) for x in (self.time, self.first, self.last)
-        )
+    kind: str
+    region: Region
+    starts: Array
+    blocks: Array
+    threads: Array
+    pieces: Array
 
 
 class Shadow:
-    """The history of one shared region, kept for pieces as small as its smallest access."""
+    """The history of some memory, kept for pieces as small as its smallest access.
 
-    def __init__(self, region: SharedRegion, clock: Clock) -> None:
-        self.region = region
+    A piece's visitors of each kind are kept as a range: the lowest and the highest. If both are in
+    order with a later access then they are in that one's warp, and so is every visitor between.
+    """
+
+    one_block: bool  # whether each piece belongs to a single block
+
+    def __init__(self, clock: Clock, size: int) -> None:
         self.clock = clock
+        self.size = size
         self.piece = 16
-        count = region.data.size // self.piece
-        self.visits = {"read": _Visits("read", count), "write": _Visits("written", count)}
+        self.visits: dict[str, list[Array]] = {}
 
-    def access(
-        self, kind: str, starts: Array, size: int, blocks: Array, threads: Array, time: int
-    ) -> None:
-        """Checks and records a "read", "write" or "atomic", or a write that `land`s "later"."""
-        pieces, blocks, threads = self._pieces(starts, size), blocks[:, None], threads[:, None]
-        verb, writes = "read" if kind == "read" else "written", self.visits["write"]
-        written = writes.time[pieces]
-        early = f"is {verb} before the asynchronous copy into it was waited for"
-        self._refuse(written == _IN_FLIGHT, early, pieces)
-        if kind in ("read", "atomic"):
-            self._refuse(written == _NEVER, "is read before anything was written to it", pieces)
+    def access(self, kind: str, region: Region, at: Accesses, size: int, data: Array) -> None:
+        """Checks and records a "read", "write" or "atomic", or a write that lands "later"."""
+        pieces = self._pieces(self._place(region, at.starts), size)
+        it = _Access(kind, region, at.starts, at.blocks[:, None], at.threads[:, None], pieces)
+        self._check_ready(it)
+        writes = kind in ("write", "later")
         # Reads do not race with each other, and nor do atomics.
-        for other, visits in self.visits.items():
-            if other != kind or kind == "write":
-                self._check(visits, verb, pieces, blocks, threads)
-        if kind in ("write", "later"):
-            writes.add(pieces, threads, time, True)
-            self._check(writes, verb, pieces, blocks, threads)  # two threads in this one access
-            if kind == "later":
-                writes.time[pieces] = _IN_FLIGHT
-            return
+        for other in self.visits.keys() - {kind, "write" if writes else kind}:
+            if rivals := self._rivals(it, other):
+                self._check(it, other, rivals)
+        if writes:
+            self._write(it, data.reshape(*pieces.shape, -1))
+        else:
+            rivals = self._rivals(it, kind)
+            self._record(it, kind, rivals[0] | rivals[1] if rivals else None)
+
+    def _place(self, region: Region, starts: Array) -> Array:
+        return starts
+
+    def _check_ready(self, it: _Access) -> None:
+        pass
+
+    def _ends(self, kind: str) -> list[Array]:
         if kind not in self.visits:
-            self.visits[kind] = _Visits("written", len(writes.time))
-        visits = self.visits[kind]
-        visits.add(pieces, threads, time, visits.time[pieces] <= self.clock.block_synced[blocks])
+            self.visits[kind] = [np.zeros(self.size // self.piece, np.int64) for _ in range(2)]
+        return self.visits[kind]
 
-    def land(self, starts: Array, size: int, time: int) -> None:
-        pieces = self._pieces(starts, size)
-        self.visits["write"].time[pieces] = time
-
-    def _check(
-        self, visits: _Visits, verb: str, pieces: Array, blocks: Array, threads: Array
-    ) -> None:
-        time = visits.time[pieces]
-        if not (time > self.clock.block_synced[blocks]).any():
-            return
-        for other in (visits.first[pieces], visits.last[pieces]):
-            racing = self.clock.unordered(time, other, blocks, threads)
+    def _rivals(self, it: _Access, kind: str) -> list[Array] | None:
+        """For each end of the range of those visitors, where it is not in order with `it`."""
+        clock, found = self.clock, []
+        # A warp has what it read from global memory by the time of its next warp-wide operation.
+        synced = clock.warp_met if kind == "read" and not self.one_block else clock.warp_synced
+        for end in self._ends(kind):
+            visits = end[it.pieces]
+            racing = clock.recent(visits, it.blocks, self.one_block)
             if racing.any():
-                at = np.unravel_index(racing.argmax(), racing.shape)
-                warp, lane = divmod(int(other[at]), self.clock.lanes)
-                rival = f"{visits.past} by warp {warp}, lane {lane}"
-                what = f"is in a race: it is {verb} here and was {rival}"
-                where = self.clock.locations[time[at]]
-                self._refuse(
-                    racing,
-                    what,
-                    pieces,
-                    f"The other access:\n  {where}\nPut cm.barrier() between the two.",
-                )
+                racing &= clock.apart(visits, it.blocks, it.threads, synced)
+            found.append(racing)
+        return found if found[0].any() or found[1].any() else None
 
-    def _refuse(self, wrong: Array, what: str, pieces: Array, hint: str | None = None) -> None:
-        if wrong.any():
-            at = np.unravel_index(wrong.argmax(), wrong.shape)
-            byte = int(pieces[at]) * self.piece % self.region.pitch
-            raise Fault(f"byte {byte} of {self.region.name} {what}", int(at[0]), hint)
+    def _check(self, it: _Access, kind: str, rivals: list[Array]) -> None:
+        ends = [end[it.pieces] for end in self.visits[kind]]
+        if (it.kind, kind) == ("read", "write"):
+            # Where several threads wrote one value, it is enough to be one of them, or after one.
+            me = self.clock.visits(it.blocks, it.threads)
+            rivals = [rivals[0] & rivals[1] & ((me < ends[0]) | (me > ends[1]))]
+        for racing, visits in zip(rivals, ends):
+            if racing.any():
+                self._race(it, racing, visits, kind)
+
+    def _write(self, it: _Access, data: Array) -> None:
+        rivals, before = self._rivals(it, "write"), []
+        joins = None
+        if rivals:
+            before = [end[it.pieces] for end in self.visits["write"]]
+            held = it.region.gather(it.starts, data[0].size).reshape(data.shape)
+            joins = (rivals[0] | rivals[1]) & (held == data).all(2) & (it.kind == "write")
+        self._record(it, "write", joins)
+        after = [end[it.pieces] for end in self.visits["write"]]
+        if rivals and joins is not None:
+            # If the same threads all write again, the last value is theirs in any order.
+            again = (before[0] ^ after[0] <= TIME) & (before[1] ^ after[1] <= TIME)
+            for racing, visits in zip(rivals, before):
+                if (wrong := racing & ~joins & ~again).any():
+                    self._race(it, wrong, visits, "write")
+        if (after[0] != after[1]).any():
+            self._check_agreement(it, data)
+
+    def _check_agreement(self, it: _Access, data: Array) -> None:
+        """Threads that write one piece in one operation must write the same."""
+        _, first, group = np.unique(it.pieces, return_index=True, return_inverse=True)
+        leader = first[group].reshape(it.pieces.shape)
+        if (wrong := (data != data.reshape(-1, self.piece)[leader]).any(2)).any():
+            visits = self.clock.visits(it.blocks, it.threads)[leader // leader.shape[1], 0]
+            self._race(it, wrong, visits, "write")
+
+    def _record(self, it: _Access, kind: str, joins: Array | None) -> None:
+        """Adds these threads to the visitors where `joins`, and replaces those elsewhere."""
+        (lowest, highest), pieces = self._ends(kind), it.pieces
+        first = last = np.broadcast_to(self.clock.visits(it.blocks, it.threads), pieces.shape)
+        if joins is not None:
+            first = np.where(joins, np.minimum(lowest[pieces], first), first)
+            last = np.where(joins, np.maximum(highest[pieces], last), last)
+        # Accesses come in order of thread, and of equal indices the last assignment stays.
+        lowest[pieces[::-1].ravel()] = first[::-1].ravel()
+        highest[pieces.ravel()] = last.ravel()
+
+    def _race(self, it: _Access, wrong: Array, visits: Array, kind: str) -> NoReturn:
+        clock, at = self.clock, np.unravel_index(wrong.argmax(), wrong.shape)
+        rival = int(visits[at])
+        if (rival >> 32) // clock.threads != it.blocks[at[0], 0] + clock.first:
+            hint = "No barrier orders blocks: give each its own cells, use atomics or launch twice."
+        elif kind == "write" and it.kind == "write" and rival & TIME == clock.now:
+            hint = "Let one thread write it, or use an atomic operation."
+        else:
+            hint = "Put cm.barrier() between the two."
+        what = f"is in a race: it is {_VERBS[it.kind]} here and was {_VERBS[kind]}"
+        self._refuse(it, wrong, what, hint, rival)
+
+    def _refuse(
+        self, it: _Access, wrong: Array, what: str, hint: str, rival: int = NEVER
+    ) -> NoReturn:
+        access, piece = divmod(int(wrong.argmax()), wrong.shape[1])
+        cell = it.region.describe(int(it.starts[access]) + piece * self.piece)
+        raise Fault(f"{cell} {what}", access, hint, rival)
 
     def _pieces(self, starts: Array, size: int) -> Array:
-        finer = math.gcd(self.piece, size, int(np.bitwise_or.reduce(starts)))
+        finer = math.gcd(self.piece, size, int(np.bitwise_or.reduce(starts, None)))
         if finer < self.piece:
-            for visits in self.visits.values():
-                visits.split(self.piece // finer)
+            self._resize(lambda history: np.repeat(history, self.piece // finer))
             self.piece = finer
         return np.asarray(starts[:, None] // self.piece + np.arange(size // self.piece))
+
+    def _resize(self, change: Callable[[Array], Array]) -> None:
+        self.visits = {kind: list(map(change, ends)) for kind, ends in self.visits.items()}
+
+
+class SharedShadow(Shadow):
+    """It also knows what has not been written, and what an asynchronous copy has yet to fill."""
+
+    one_block = True
+
+    def __init__(self, clock: Clock, region: SharedRegion) -> None:
+        super().__init__(clock, region.data.size)
+        self._in_flight: Array = np.zeros(self.size // self.piece, bool)
+
+    def _check_ready(self, it: _Access) -> None:
+        written = self._ends("write")[1]
+        if (early := self._in_flight[it.pieces]).any():
+            what = f"is {_VERBS[it.kind]} before the asynchronous copy into it was waited for"
+            hint = "Wait for the copy's group, then pass a barrier."
+            self._refuse(it, early, what, hint, int(written[it.pieces][early][0]))
+        if it.kind == "later":
+            self._in_flight[it.pieces] = True
+        elif it.kind != "write" and (blank := written[it.pieces] == NEVER).any():
+            hint = "Shared memory starts uninitialised: fill it, then pass cm.barrier()."
+            self._refuse(it, blank, "is read before anything was written to it", hint)
+
+    def land(self, at: Accesses, size: int) -> None:
+        """Ends copies. They count as written now."""
+        pieces = self._pieces(at.starts, size)
+        self._in_flight[pieces] = False
+        for end in self._ends("write"):
+            end[pieces] = self.clock.visits(at.blocks, at.threads)[:, None]
+
+    def _resize(self, change: Callable[[Array], Array]) -> None:
+        super()._resize(change)
+        self._in_flight = change(self._in_flight)
+
+
+class GlobalShadow(Shadow):
+    """For arrays that overlap, by address. Only the pages that are touched have a history."""
+
+    one_block = False
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock, 0)
+        self._pages = np.array([np.iinfo(np.int64).max])  # sorted, with one past all others
+        self._slots = np.array([0])  # where each one's history is
+
+    def _pieces(self, starts: Array, size: int) -> Array:
+        pages, within = np.divmod(super()._pieces(starts, size), _PAGE // self.piece)
+        found = np.searchsorted(self._pages, pages)
+        if (missing := self._pages[found] != pages).any():
+            self._add(np.unique(pages[missing]))
+            found = np.searchsorted(self._pages, pages)
+        return np.asarray(self._slots[found] * (_PAGE // self.piece) + within)
+
+    def _place(self, region: Region, starts: Array) -> Array:
+        return starts + region.address
+
+    def _add(self, pages: Array) -> None:
+        used, places = len(self._pages) - 1, np.searchsorted(self._pages, pages)
+        self._pages = np.insert(self._pages, places, pages)
+        self._slots = np.insert(self._slots, places, used + np.arange(len(pages)))
+        if (needed := (used + len(pages)) * _PAGE) > self.size:
+            more = max(needed - self.size, self.size // _PAGE // 2 * _PAGE)
+            self._resize(lambda history: np.pad(history, (0, more // self.piece)))
+            self.size += more

@@ -40,7 +40,8 @@ class Spaces:
                     return
         if mask.any():
             addresses, mask = np.broadcast_arrays(addresses, mask)
-            self.engine.fail(self._outside(space, int(addresses[mask][0]), size), mask)
+            hint = "Check the offset and the stride against the array's size."
+            self.engine.fail(self._outside(space, int(addresses[mask][0]), size), mask, hint)
 
     def _outside(self, space: str | None, address: int, size: int) -> str:
         cause = f"an access of {size} bytes at {space or 'generic'} address {address:#x}"

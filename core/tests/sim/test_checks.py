@@ -109,7 +109,7 @@ def shuffle_in_half_a_warp(out):
     [
         (two_writers, "written here and was written"),
         (write_after_read, "written here and was read"),
-        (read_during_atomics, "read here and was written"),
+        (read_during_atomics, "read here and was updated atomically"),
         (never_written, "before anything was written"),
         (barrier_in_one_warp, "only part of the block"),
         (shuffle_in_half_a_warp, "needs every lane"),

@@ -123,16 +123,23 @@ def forms(family: Family) -> dict[str, Form]:
     return named
 
 
-def _numerics(family: Family, form: Form) -> cm.Numerics | None:
+def _numerics(chip: Chip, form: Form) -> cm.Numerics | None:
     """Published measurements cover 16-bit operands summed in f32, and CDNA3's fp8."""
+    family = chip.family
     if form.acc is not f32 or family == "CDNA4":
         return None
     if family == "CDNA3" and form.a.bits <= 16:
-        return cm.Numerics(block=128 // form.a.bits, fraction_bits=23)
+        return cm.Numerics(block=128 // form.a.bits, fraction_bits=23, adder="two-stage")
     if form.a.bits != 16:
         return None
-    block = {"RDNA3": 2, "RDNA4": 4, "CDNA2": 1}[family]
-    return cm.Numerics(block=block, fraction_bits=23, flushes_subnormals=family != "RDNA4")
+    if family == "RDNA4":  # 32 lanes take the second and third blocks the other way round
+        order = sorted(range(16), key=lambda k: k & 4) if chip.lanes == 32 else []
+        return cm.Numerics(block=4, fraction_bits=23, adder="pairwise", order=tuple(order))
+    if family == "RDNA3":
+        return cm.Numerics(
+            block=2, fraction_bits=23, flushes_subnormals=True, adder="complementing"
+        )
+    return cm.Numerics(fraction_bits=23, flushes_subnormals=True)
 
 
 def rows(chip: Chip) -> tuple[cm.MmaSpec, ...]:
@@ -156,7 +163,7 @@ def rows(chip: Chip) -> tuple[cm.MmaSpec, ...]:
             },
             scales=scales,
             archs=tuple(other.name for other in listed if forms(other.family).get(name) == form),
-            numerics=_numerics(chip.family, form),
+            numerics=_numerics(chip, form),
             source="AMD's Composable Kernel"
             if chip.family == "CDNA4"
             else "AMD's matrix instruction calculator",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import coopmat as cm
-from coopmat import ir
+from coopmat import ir, sdk
 from coopmat.ir import ops
 from coopmat_cuda_ptx import arithmetic, instructions
 from coopmat_cuda_ptx.architectures import Architecture
@@ -27,6 +27,14 @@ def emit(kernel: ir.Kernel, architecture: Architecture, target: cm.Target) -> st
     return _Emitter(kernel, architecture, target).module()
 
 
+def origins(
+    kernel: ir.Kernel, architecture: Architecture, target: cm.Target
+) -> dict[int, sdk.Location]:
+    """The user's line for each line of the PTX. The text has none, so that it can be cached."""
+    emitter = _Emitter(kernel, architecture, target)
+    return sdk.origins(emitter.module(), emitter.w.lines, emitter.ends)
+
+
 class _Emitter:
     def __init__(self, kernel: ir.Kernel, architecture: Architecture, target: cm.Target) -> None:
         self.kernel = kernel
@@ -37,6 +45,7 @@ class _Emitter:
         self.shared, shared_bytes = kernel.shared_layout()
         self.bases: dict[int, str] = {}  # the address of each global memory
         self.sums: dict[int, tuple[ir.Operand, int]] = {}  # values that are another plus a constant
+        self.ends: list[tuple[int, sdk.Location | None]] = []  # for `sdk.origins`
         self.loops: list[dict[str, str]] = []  # where each kind of jump goes
         if shared_bytes:
             self.w.globals.append(".extern .shared .align 128 .b8 shared_memory[];")
@@ -78,6 +87,7 @@ class _Emitter:
     def region(self, region: ops.Region) -> None:
         for op in region:
             getattr(self, f"_{op.op}")(op)
+            self.ends.append((len(self.w.lines), op.location))
 
     def _compute(self, op: ops.Compute) -> None:
         is_sum = op.opcode == "add" and op.out.dtype is self.kernel.index

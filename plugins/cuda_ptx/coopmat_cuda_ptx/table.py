@@ -70,16 +70,22 @@ def _is_native(a: cm.DType, number: int) -> bool:
     return not ((a in INT4 and number >= 90) or (a in FP8 and 90 <= number < 120))
 
 
-def _numerics(a: cm.DType, number: int) -> Numerics | None:
+def _numerics(a: cm.DType, acc: cm.DType, k: int, number: int) -> Numerics | None:
     """From published measurements: Khattak and Mikaitis, Accurate Models of NVIDIA Tensor Cores."""
     if a.is_integer or a is f64:
         return Numerics()
     if number >= 120:
         return None
     if a in FP8 and number == 89:
-        return Numerics(block=16, fraction_bits=13)
+        return Numerics(block=16, fraction_bits=13, adder="truncating")
     block, bits = (4, 23) if number < 75 else (8, 24) if number < 90 else (16, 25)
-    return Numerics(block=block // 2 if a is tf32 else block, fraction_bits=bits)
+    least = {23: (-19, None), 24: (-20, -132), 25: (-21, -133)}[bits][acc is f32]
+    known: dict[str, Any] = {"adder": "truncating", "least_exponent": least}
+    if a in FP8:  # ptxas makes two f16 instructions of it. Only some forms have been measured.
+        order = sorted(range(k), key=lambda i: i & 2)
+        measured = k == 32 and (acc is f16 or number >= 100)
+        known = known | {"widened": True, "order": order} if measured else {}
+    return Numerics(block=block // 2 if a is tf32 else block, fraction_bits=bits, **known)
 
 
 class _Rows:
@@ -95,7 +101,7 @@ class _Rows:
         slot_bits = 8 if "f8f6f4" in name else a.bits
         fields: dict[str, Any] = {
             "native": _is_native(a, self.number),
-            "numerics": _numerics(a, self.number),
+            "numerics": _numerics(a, acc, shape.k, self.number),
             "source": "PTX ISA, warp level matrix instructions",
         }
         if "layouts" not in more:

@@ -72,6 +72,8 @@ def tiling_for_wide_stores(b: Lowering, home: Registers, view: ir.Window) -> Til
         return None
     if tiling.atom.lane_bases[:2] != steps(1, 2, 8) or memory.dtype.itemsize >= 4 or memory.packed:
         return None
+    if any(basis[1] for basis in tiling.atom.lane_bases[2:]):  # more than a quad shares a row
+        return None
     run = min(8, *(b.aligned_width(memory, view.at(row, 0)) for row in (0, 1)))
     while tiling.warp_shape[1] % (4 * run):
         run //= 2

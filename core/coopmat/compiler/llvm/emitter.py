@@ -15,6 +15,7 @@ from coopmat.compiler.llvm.text import (
     type_of,
     vector_of,
 )
+from coopmat.errors import Location
 from coopmat.ir import Const, Memory, Operand, ops
 
 
@@ -35,11 +36,13 @@ class LlvmEmitter:
         self.any_alignment = any_alignment
         self.f = Function()
         self.values: dict[int, Typed] = {}
+        self.ends: list[tuple[int, Location | None]] = []  # for `sdk.origins`
         self._loops: list[dict[str, str]] = []  # where each kind of jump goes
 
     def region(self, region: ops.Region) -> None:
         for op in region:
             getattr(self, f"emit_{op.op}")(op)
+            self.ends.append((len(self.f.lines), op.location))
 
     def get(self, operand: Operand) -> Typed:
         return constant(operand) if isinstance(operand, Const) else self.values[operand.id]

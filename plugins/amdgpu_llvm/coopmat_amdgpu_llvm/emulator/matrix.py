@@ -1,4 +1,4 @@
-"""The WMMA and MFMA intrinsics. The sum is taken in f64 or i64, and rounded once."""
+"""The WMMA and MFMA intrinsics. The engine takes the sum, in f64 or i64."""
 
 from __future__ import annotations
 
@@ -120,10 +120,15 @@ def decode(call: Call) -> Action:
     if acc.type != call.returns or acc.type.width != size * size // chip.lanes << padded:
         it.refuse(f"{call.name} with an accumulator of {acc.type.width} on {chip.name}")
 
+    def is_its_row(spec: cm.MmaSpec) -> bool:
+        wanted = size, depth, a.dtype, b.dtype, dtype, a.scale is None
+        return (spec.m, spec.k, spec.a, spec.b, spec.acc, spec.scales is None) == wanted
+
     def run(m: Machine) -> Array:
         m.engine.whole_warps(m.mask, "a matrix instruction")
         before = m.engine.by_warp(acc.read(m))
-        total = _cells(before, dtype)[:, :, lane, position] + left(m) @ right(m).swapaxes(2, 3)
+        start = _cells(before, dtype)[:, :, lane, position]
+        total = m.engine.multiply_add(is_its_row, left(m), right(m).swapaxes(2, 3), start, m.mask)
         # LLVM does not keep the other half of a padded register, so it becomes NaN here.
         after = np.full(before.shape, -1, f"i{dtype.itemsize}").view(dtype.numpy)
         after[:, :, lane, position] = ir.opcodes.convert(total, dtype)

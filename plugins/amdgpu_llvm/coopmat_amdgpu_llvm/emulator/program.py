@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import coopmat as cm
-from coopmat.sdk import Grid, Region, Scheduler, Spaces, Span, batches, meeting_points
+from coopmat.sdk import Grid, Launch, Region, Scheduler, Spaces, Span, batches, meeting_points
 from coopmat_amdgpu_llvm.chips import Chip
 from coopmat_amdgpu_llvm.emulator import text
 from coopmat_amdgpu_llvm.emulator.instructions import DECODERS, FLAGS
@@ -130,6 +130,7 @@ class Entry:
         warps: int,
         memory: Sequence[Region],
         dynamic_shared: int = 0,
+        launch: Launch | None = None,
     ) -> None:
         """Runs it to the end. A pointer is the host's address, and must stay within `memory`."""
         module = self.module
@@ -144,7 +145,7 @@ class Entry:
                 name: np.full((1, 1, 1), argument).astype(kind.dtype)
                 for (name, kind), argument in zip(module.parameters.items(), arguments)
             }
-            for engine in batches(grid, warps, self.chip.lanes, sum(sizes)):
+            for engine in batches(grid, warps, self.chip.lanes, sum(sizes), launch):
                 shared = []
                 for (name, address), size in zip(self._addresses.items(), sizes):
                     region = engine.shared(name, size)
@@ -155,7 +156,7 @@ class Entry:
 
     def _run(self, m: Machine) -> None:
         end, values = len(self._blocks), m.values
-        scheduler = Scheduler(m.engine, np.ones((1, 1), bool), end)
+        scheduler = Scheduler(m.engine, np.ones((1, 1), bool), end, values.values)
         for mask, number in scheduler:
             block, m.mask, m.diverged = self._blocks[number], mask, bool(scheduler.waiting)
             for step in block.steps:

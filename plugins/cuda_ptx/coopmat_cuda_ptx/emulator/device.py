@@ -9,11 +9,12 @@ import numpy as np
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.sdk import Grid, Program, Region
+from coopmat.sdk import CheckingDevice, Grid, Launch, Program, Region, shared_cell
+from coopmat_cuda_ptx import emitter
 from coopmat_cuda_ptx.emulator.program import load_ptx
 
 
-class Emulator(cm.Device):
+class Emulator(CheckingDevice):
     """Runs the PTX that the plugin emitted, on the host's memory."""
 
     evidence = "emulated"
@@ -24,6 +25,7 @@ class Emulator(cm.Device):
         self.description = f"the PTX emulator, as {target}"
 
     def load(self, compiled: cm.Compiled) -> Program:
+        self.admit(compiled)
         (entry,) = load_ptx(compiled.source).values()
         params, block, shared_bytes = (
             compiled.ir.params,
@@ -31,15 +33,22 @@ class Emulator(cm.Device):
             compiled.shared_bytes,
         )
 
+        backend: Any = compiled.backend.implementation
+        bind = self.binder(compiled.ir)
+        origin = self.tracer(
+            lambda: emitter.origins(compiled.lowered, backend.architecture, self.target)
+        )
+        names = {"shared_memory": lambda at: shared_cell(compiled.lowered.shared_layout()[0], at)}
+
         def run(arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
-            values, regions = [], []
+            values, regions = [], [x for x in bind(arguments) if isinstance(x, Region)]
             for param, argument in zip(params, arguments):
                 if isinstance(param, ir.Memory):
-                    regions.append(Region.at(param.name, argument.base, argument.span_bytes))
                     values.append(np.uint64(argument.base).tobytes())
                 else:
                     with np.errstate(over="ignore"):
                         values.append(np.array(argument, param.value.dtype.numpy).tobytes())
-            entry.launch(entry.pack(values), grid, block, shared_bytes, regions)
+            launch = Launch(regions, self.target, self.bit_exact, origin, names)
+            entry.launch(entry.pack(values), grid, block, shared_bytes, regions, launch)
 
         return run

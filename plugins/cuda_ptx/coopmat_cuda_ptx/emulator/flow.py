@@ -92,12 +92,13 @@ def _find_temporaries(steps: list[Step], leaders: set[int]) -> None:
 
 def run(steps: list[Step], m: Machine) -> None:
     engine, blank, end = m.engine, list(m.registers), len(steps)
-    scheduler = Scheduler(engine, m.mask, end)
+    scheduler = Scheduler(engine, m.mask, end, lambda: m.registers)
     waiting, send = scheduler.waiting, scheduler.send
     for mask, start in scheduler:
         stop = min((position for _, position in waiting if position > start), default=end)
         for position in range(start, stop):
             step = steps[position]
+            engine.location = step.line
             m.mask = mask & step.guard(m) if step.guard else mask
             if not step.action:
                 send(m.mask, step.meets_at, step.target)
@@ -105,7 +106,6 @@ def run(steps: list[Step], m: Machine) -> None:
                 break
             if not step.guard or m.mask.any():
                 m.partial = bool(step.guard or (waiting and not step.private))
-                engine.location = step.line
                 step.action(m)
             for slot in step.frees:
                 m.registers[slot] = blank[slot]

@@ -81,9 +81,9 @@ def multiply_add(
     fragments: tuple[Fragment, Fragment, Fragment, Fragment],
     scales: Callable[[Machine], tuple[Array, Array]] | None = None,
 ) -> Action:
-    """`d = a * b + c` on the first four operands. The sum is taken in f64 and rounded once."""
+    """`d = a * b + c` on the first four operands. The engine takes the sum, in f64."""
     d, *sources = fragments
-    out, *given = it.statement.operands
+    opcode, (out, *given) = it.statement.opcode, it.statement.operands
     readers = [fragment.reader(it, text) for fragment, text in zip(sources, given)]
     write, saturates = d.writer(it, out), d.type == "s32" and it.take("satfinite")
     if d.type == "f64":
@@ -95,7 +95,8 @@ def multiply_add(
         if scales:
             of_a, of_b = scales(m)
             a, b = a * of_a, b * of_b
-        total = a @ b + c  # exact for integers, which stay far below 2**53
+        # f64 is exact for integers, which stay far below 2**53.
+        total = m.engine.multiply_add(lambda row: row.instruction == opcode, a, b, c, m.mask)
         if d.type != "s32":
             write(m, encode(total, d.type))
         else:

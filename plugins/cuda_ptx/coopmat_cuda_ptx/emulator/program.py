@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from coopmat import ArgumentError
-from coopmat.sdk import Grid, Region, batches
+from coopmat.sdk import Grid, Launch, Region, batches
 from coopmat_cuda_ptx.emulator import flow
 from coopmat_cuda_ptx.emulator.decoder import LANES, Frame, Machine
 from coopmat_cuda_ptx.emulator.memory import Memory, aligned
@@ -58,6 +58,7 @@ class Entry:
         block: Sequence[int],
         shared_bytes: int,
         memory: Iterable[Region | tuple[int, int]],
+        launch: Launch | None = None,
     ) -> None:
         """Runs it to the end. It may touch only `memory`: the host's `(address, size)` ranges."""
         if len(parameters) < self.parameter_bytes:
@@ -76,7 +77,7 @@ class Entry:
         placement = self._frame.placement
         all_shared = shared_bytes + placement.static_shared_bytes()
         with np.errstate(all="ignore"):
-            for engine in batches(_three(grid), -(-threads // LANES), LANES, all_shared):
+            for engine in batches(_three(grid), -(-threads // LANES), LANES, all_shared, launch):
                 mask = engine.thread_id < threads if threads % LANES else np.ones((1, 1), bool)
                 engine.exited |= ~mask
                 space = Memory(engine, placement, regions, shared_bytes)
