@@ -13,6 +13,7 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops, walk
 from coopmat.sdk import LlvmEmitter, Typed, llvm_text
+from coopmat_cpu_llvm.nibbles import LOOK_UP
 from coopmat_cpu_llvm.processors import Processor
 
 HEADER = ("next", "done", "error", "blocks", "chunk", "grid0", "grid1", "grid2")
@@ -223,6 +224,11 @@ class _Emitter(LlvmEmitter):
         self.set(op.out, Typed("i64", f"%{name[op.coordinate]}"))
 
     def emit_intrinsic(self, op: ops.Intrinsic) -> None:
+        if op.name == LOOK_UP:
+            table, indices = map(self.get, op.args)
+            name = "avx512.permvar.sf.512" if self.processor.has_avx512 else "avx2.permps"
+            self.set(op.outs[0], self.f.call(table.type, f"llvm.x86.{name}", table, indices))
+            return
         (memory,) = op.reads
         assert isinstance(memory, ir.Memory)
         read, every_level, data = (Typed("i32", flag) for flag in "031")

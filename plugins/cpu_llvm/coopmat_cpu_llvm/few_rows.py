@@ -10,7 +10,9 @@ from coopmat import ir
 from coopmat.sdk import BlockScales, Lowering
 
 MOST_ROWS = 4
-_STREAMS = 4  # runs of `b` that are read side by side
+STREAMS = 4  # runs of `b` that are read side by side
+
+Sums = dict[tuple[int, int], ir.Variable]  # by row and stream
 
 
 class FewRows:
@@ -28,6 +30,7 @@ class FewRows:
         self.dtype = acc.memory.dtype
         self.fused = has_fma and self.dtype.is_float
         self.width = b.target.vector_bytes // self.dtype.itemsize
+        self.step = self.width  # cells that one trip takes of a run
 
     @staticmethod
     def suits(rows: int, a: ir.Window, b: ir.Window, scaled: bool) -> bool:
@@ -70,9 +73,9 @@ class FewRows:
         return self.b.apply("fma", x, y, total) if self.fused else x * y + total
 
     def _vectors(self, length: ir.Expr, body: Callable[[ir.Expr, ir.Expr | None], None]) -> None:
-        """Calls `body(start, count)` for each vector. Only the last has a count."""
-        b, whole = self.b, self.b.max(length, 0) & -self.width
-        with b.loop(0, whole, self.width) as start:
+        """Calls `body(start, count)` for each step. Only the last has a count."""
+        b, whole = self.b, self.b.max(length, 0) & -self.step
+        with b.loop(0, whole, self.step) as start:
             body(start, None)
         b.branch(whole < length, lambda: body(whole, length - whole))
 
@@ -103,38 +106,48 @@ class FewRows:
 
             self._vectors(cols, body)
 
-        whole = b.max(depth, 0) & -2 * _STREAMS
-        with b.loop(0, whole, 2 * _STREAMS) as k:
-            add_rows(k, 2 * _STREAMS)
+        whole = b.max(depth, 0) & -2 * STREAMS
+        with b.loop(0, whole, 2 * STREAMS) as k:
+            add_rows(k, 2 * STREAMS)
         with b.loop(whole, depth) as k:
             add_rows(k, 1)
 
     def _along_k(self, lhs: ir.Window, rhs: ir.Window, depth: ir.Expr, cols: ir.Expr) -> None:
         """Takes dot products of the rows of `a` with a few columns of `b` at a time."""
         b, width = self.b, self.width
-        with b.loop(0, cols, _STREAMS) as first:
+        with b.loop(0, cols, STREAMS) as first:
             sums = {
                 (r, c): b.variable("sum", self.dtype, width)
                 for r in self.rows
-                for c in range(_STREAMS)
+                for c in range(STREAMS)
             }
             for total in sums.values():
                 b.write(total, 0)
 
             def body(k: ir.Expr, left: ir.Expr | None) -> None:
                 # Past the edge the last row or column is read again, and its sums are dropped.
-                xs = [self._run(0, lhs, b.min(r, lhs.shape[0] - 1), k, left) for r in self.rows]
-                ys = [
-                    self._run(1, rhs.T, b.min(first + c, cols - 1), k, left)
-                    for c in range(_STREAMS)
-                ]
-                for (r, c), total in sums.items():
-                    b.write(total, self._multiply_add(xs[r], ys[c], b.read(total)))
+                near = [b.min(first + c, cols - 1) for c in range(STREAMS)]
+                self._add_step(sums, lhs, rhs, near, k, left)
 
             self._vectors(b.select(lhs.shape[0] > 0, depth, 0), body)
             for r in self.rows:
-                totals = b.pick([_sum(b.read(sums[r, c])) for c in range(_STREAMS)])
+                totals = b.pick([_sum(b.read(sums[r, c])) for c in range(STREAMS)])
                 self._accumulate(self.acc.at(r, first), totals, r < lhs.shape[0], cols - first)
+
+    def _add_step(
+        self,
+        sums: Sums,
+        lhs: ir.Window,
+        rhs: ir.Window,
+        cols: list[ir.Expr],
+        k: ir.Expr,
+        left: ir.Expr | None,
+    ) -> None:
+        b = self.b
+        xs = [self._run(0, lhs, b.min(r, lhs.shape[0] - 1), k, left) for r in self.rows]
+        ys = [self._run(1, rhs.T, col, k, left) for col in cols]
+        for (r, c), total in sums.items():
+            b.write(total, self._multiply_add(xs[r], ys[c], b.read(total)))
 
 
 def _sum(vector: ir.Expr) -> ir.Expr:
