@@ -179,7 +179,7 @@ def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
 
         def loaded(role: Role, dtype: DType, view: Window, k: Any, *shape: int) -> Home:
             wanted = Tiling.covering(spec.layout(role), shape[0], shape[1]).holding(dtype)
-            factors = scales[role]
+            factors = None if spec.scales else scales[role]
             wanted = wanted.revealed() if factors else wanted
             operand = b.temporary(role, shape[0], shape[1], dtype, wanted)
             if factors:
@@ -188,15 +188,20 @@ def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
                 b.load_fragment(operand, view, b.expr(0, dtype))
             return operand
 
+        types = (spec.a, spec.b) if spec.scales else op.dtypes
+
         def step(k: Any) -> None:
             if isinstance(lhs, Window):
-                x = loaded(Role.A, op.dtypes[0], lhs.shifted(top, k), k, rows, spec.k)
+                x = loaded(Role.A, types[0], lhs.shifted(top, k), k, rows, spec.k)
             else:
                 part = Tiling.covering(spec.layout(Role.A), rows, spec.k)
                 atoms = {(row, 0): lhs.atoms[row, k] for row, _ in part.corners()}
                 x = Registers(replace(lhs.fragment, rows=rows, cols=spec.k), part, atoms)
-            y = loaded(Role.B, op.dtypes[1], rhs.shifted(k, 0), k, spec.k, cols)
-            b.execute(spec, x, y, acc)
+            y = loaded(Role.B, types[1], rhs.shifted(k, 0), k, spec.k, cols)
+            if spec.scales:
+                scaling.execute(b, spec, (x, y, acc), list(scales.values()), k)
+            else:
+                b.execute(spec, x, y, acc)
 
         if (
             spec.is_emulated and isinstance(op.a, Fragment) and not of_b

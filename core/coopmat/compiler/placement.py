@@ -13,6 +13,7 @@ import difflib
 from coopmat import dtypes
 from coopmat.capability import MmaSpec, Target
 from coopmat.capability.emulated import multiply_adds
+from coopmat.compiler import scaling
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError, Location, UnsupportedError
 from coopmat.ir import Const, Fragment, Kernel, Operand, ops, walk
@@ -90,6 +91,8 @@ class Placement:
                 f"one product names two instructions: {' and '.join(names)}", op.location
             )
         if not names:
+            if isinstance(op, ops.BlockMma) and (scaled := scaling.instruction(self.target, op)):
+                return scaled
             return self._choose(*types, acc.dtype, shape, axes)
         spec = self._pinned(names[0], op.location)
         if spec.scales and not getattr(op, "scales", None):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from coopmat.capability import MmaSpec, Target
 from coopmat.compiler.homes import Home, Positions, Registers
 from coopmat.compiler.transfer import load_atoms
-from coopmat.dtypes import f32
-from coopmat.ir import Expr, Scalar, Window, ops
-from coopmat.layout import Role, cdiv
+from coopmat.dtypes import f32, u8
+from coopmat.ir import Expr, Scalar, View, Window, ops
+from coopmat.layout import Cell, Role, Tiling, cdiv
 
 if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
@@ -46,6 +48,52 @@ class BlockScales:
         """As f32, the scale of every `step`th of `length` cells, which must divide `k`."""
         scales = self.stored(b, line, k // self.block, cdiv(length, self.block)).to(f32)
         return b.pick([scales], [i // self.block for i in range(0, length, step)])
+
+
+def instruction(target: Target, op: ops.BlockMma) -> MmaSpec | None:
+    """The target's block-scaled instruction for just these cells and scales, if it has one."""
+    if not (op.a_scales and op.b_scales and isinstance(op.a, View)):
+        return None
+    wanted = {(x.view.memory.dtype, x.block) for x in (op.a_scales, op.b_scales)}
+    fitting = [
+        spec
+        for spec in target.mma
+        if spec.scales
+        and spec.native
+        and (spec.a, spec.b, spec.acc) == (op.a.memory.dtype, op.b.memory.dtype, op.acc.dtype)
+        and wanted == {(spec.scales.dtype, spec.k // spec.scales.count)}
+        and op.depth % spec.k == 0
+    ]
+    return max(fitting, key=lambda spec: spec.k, default=None)
+
+
+def execute(
+    b: Lowering, spec: MmaSpec, homes: Sequence[Home], scales: Sequence[BlockScales | None], k: int
+) -> None:
+    """One step of a block-scaled instruction at depth `k`. Each atom has scales of its own."""
+
+    def atom(role: Role, home: Home, corner: Cell) -> Registers:
+        assert isinstance(home, Registers)
+        rows, cols = spec.shape.of(role)
+        fragment = replace(home.fragment, rows=rows, cols=cols)
+        return Registers(fragment, Tiling(spec.layout(role), (1, 1)), {(0, 0): home.atoms[corner]})
+
+    @functools.cache
+    def factors(role: Role, first: int) -> Expr:
+        own = scales[role is Role.B]
+        assert spec.scales
+        assert own
+        layout, order = spec.scales.layouts[role], 1 if role is Role.A else -1
+        positions = Positions(b, Tiling(layout, (1, 1)))
+        cells = [positions.of((0, 0), i)[::order] for i in range(layout.elements_per_lane)]
+        codes = b.pick([own.stored(b, first + line, k // own.block + part) for line, part in cells])
+        dtype = codes.dtype  # the instruction takes no sign
+        return (codes.bitcast(u8) & 0x7F).to(u8).bitcast(dtype) if dtype.min < 0 else codes
+
+    assert isinstance(homes[2], Registers)
+    for row, col in homes[2].atoms:
+        x, y, total = map(atom, Role, homes, ((row, 0), (0, col), (row, col)))
+        b.execute(spec, x, y, total, (factors(Role.A, row), factors(Role.B, col)))
 
 
 def load(b: Lowering, operand: Home, view: Window, scales: BlockScales, k: int) -> None:

@@ -107,11 +107,17 @@ class Backend:
 
     @hookimpl
     def coopmat_execute(
-        self, lowering: Lowering, spec: cm.MmaSpec, a: Registers, b: Registers, acc: Registers
+        self,
+        lowering: Lowering,
+        spec: cm.MmaSpec,
+        a: Registers,
+        b: Registers,
+        acc: Registers,
+        scales: Sequence[ir.Expr],
     ) -> bool | None:
         if spec.is_emulated or spec == self.target.by_instruction[spec.instruction]:
             return None
-        products.execute(lowering, spec, a, b, acc)
+        products.execute(lowering, spec, a, b, acc, scales)
         return True
 
     @hookimpl

@@ -167,7 +167,7 @@ def _staged_types(
         for stage, view, (_, to) in zip(stages, (product.a, product.b), converted)
     )
     size = sum(x.rows * x.cols * to.itemsize for x, (_, to) in zip(stages, converted)) * slots
-    if private and size <= b.target.shared_bytes // 2:
+    if private and not spec.scales and size <= b.target.shared_bytes // 2:
         return converted
     return [(stage.memory.dtype, stage.memory.dtype) for stage in stages]
 

@@ -12,10 +12,11 @@ matrices agree. So a block relabels them to suit memory:
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import coopmat as cm
 from coopmat import Layout, Role
-from coopmat.ir import ops
+from coopmat.ir import Expr, ops
 from coopmat.sdk import Cell, Lowering, Registers, fragments, steps
 
 
@@ -56,9 +57,13 @@ def _turned(layout: Layout, lines: dict[int, int] | None = None) -> Layout:
 def for_block(target: cm.Target, spec: cm.MmaSpec, depth: int) -> cm.MmaSpec:
     """`spec` relabelled, for a product of that depth. It names the row that takes B first."""
     left, right, acc = spec.layout(Role.A), _turned(spec.layout(Role.B)), spec.layout(Role.ACC)
-    if left == right:  # as they are unless fp8 meets a narrower float
+    if left == right and not spec.scales:  # as they are unless fp8 meets a narrower float
         left = right = deepened(left, spec.a, depth)
-    swapped = target.find_mma(a=spec.b, b=spec.a, acc=spec.acc, shape=spec.shape)
+    scales, scale = spec.scales, spec.scales.dtype if spec.scales else None
+    swapped = target.find_mma(a=spec.b, b=spec.a, acc=spec.acc, shape=spec.shape, scale=scale)
+    if scales:  # those of B follow its columns
+        dealt = _turned(_turned(scales.layouts[Role.B]), _columns(acc))
+        scales = scales.model_copy(update={"layouts": scales.layouts | {Role.B: dealt}})
     layouts = {
         Role.A: left,
         Role.B: _turned(right, _columns(acc)),
@@ -66,11 +71,23 @@ def for_block(target: cm.Target, spec: cm.MmaSpec, depth: int) -> cm.MmaSpec:
     }
     shape = cm.Shape(spec.m, spec.n, left.shape[1])
     return spec.model_copy(
-        update={"instruction": swapped.instruction, "shape": shape, "layouts": layouts}
+        update={
+            "instruction": swapped.instruction,
+            "shape": shape,
+            "layouts": layouts,
+            "scales": scales,
+        }
     )
 
 
-def execute(b: Lowering, spec: cm.MmaSpec, lhs: Registers, rhs: Registers, acc: Registers) -> None:
+def execute(
+    b: Lowering,
+    spec: cm.MmaSpec,
+    lhs: Registers,
+    rhs: Registers,
+    acc: Registers,
+    scales: Sequence[Expr],
+) -> None:
     """Multiplies by what `for_block` gave. The operands are one such step deep."""
     own = b.target.by_instruction[spec.instruction].elems_per_lane(Role.A)
     left, right = fragments.read_atoms(b, lhs), fragments.read_atoms(b, rhs)
@@ -78,4 +95,6 @@ def execute(b: Lowering, spec: cm.MmaSpec, lhs: Registers, rhs: Registers, acc: 
         part = slice(first, first + own)
         for (row, col), variable in acc.atoms.items():
             x, y = left[row, 0][part].to(spec.a), right[0, col][part].to(spec.b)
-            b.emit(ops.Mma, spec.instruction, y, x, variable, ())
+            b.emit(
+                ops.Mma, spec.instruction, y, x, variable, tuple(x.operand for x in scales[::-1])
+            )
