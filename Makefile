@@ -12,8 +12,8 @@ EDITABLE := $(addprefix --editable ,$(FOLDERS))
 
 # Versions are in constraints.txt.
 RUNNER_PACKAGES := hypothesis pytest threadpoolctl
-TEST_PACKAGES := $(RUNNER_PACKAGES) hatchling import-linter mypy pytest-xdist ruff
-TOOL_PACKAGES := huggingface_hub safetensors torch wgpu
+TEST_PACKAGES := $(RUNNER_PACKAGES) gfloat hatchling import-linter mypy pytest-xdist ruff
+TOOL_PACKAGES := huggingface_hub safetensors torch torchao wgpu
 CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
 CONDA_PACKAGES += libvulkan-headers
 CONDA_PACKAGES += hip-runtime-amd llvm-tools-21

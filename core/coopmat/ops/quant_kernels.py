@@ -17,6 +17,7 @@ from coopmat.runtime.kernel import Kernel, kernel
 
 _ROWS, _BLOCKS = 32, 32  # of one tile
 _MOST_GRID = 4096
+LEAST_E4M3_SCALE = 2.0**-6  # the smallest that has all its digits
 
 
 def launch(which: Kernel, scales: Array, *args: Any, device: Device, stream: Any) -> None:
@@ -60,12 +61,13 @@ def _to_power_of_two(x: Any, largest: Any, element: DType, up: bool) -> tuple[An
 
 
 def _to_e4m3(x: Any, largest: Any, element: DType, up: bool, overall: Any) -> tuple[Any, Any]:
-    wanted = maximum(bitcast(largest, x.dtype) / element.max / overall, e4m3.tiny)
+    wanted = maximum(bitcast(largest, x.dtype) / element.max / overall, LEAST_E4M3_SCALE)
     nearest = cast(wanted, e4m3, saturate=True)
     code = cast(bitcast(nearest, u8), i32)
     if up:
         code += where(cast(nearest, f32) < minimum(wanted, e4m3.max), 1, 0)
-    return code, x / (cast(bitcast(cast(code, u8), e4m3), x.dtype) * overall)
+    # The order of these roundings decides ties. It is torchao's.
+    return code, x * (1 / overall / cast(bitcast(cast(code, u8), e4m3), x.dtype))
 
 
 @kernel

@@ -64,5 +64,5 @@ def _global_scale(
     )
     largest = found.view(np.float32).max()
     # Times the smallest scale it must stay a normal number, which no device flushes.
-    lowest = np.finfo(np.float32).smallest_normal / form.scale.tiny
+    lowest = np.finfo(np.float32).smallest_normal / quant_kernels.LEAST_E4M3_SCALE
     return np.float32(max(largest / (form.element.max * form.scale.max), lowest) if largest else 1)

@@ -246,7 +246,7 @@ def packed(array: Any, dtype: DType) -> Array:
         raise ArgumentError(
             f"cm.packed views an array of u8 as a 4-bit type, not {data!r} as {element}"
         )
-    if data.strides[-1] != 1 and data.shape[-1] > 1:
+    if data.strides[-1] != 1 and data.shape[-1] > 1 and data.size:
         raise ArgumentError(
             "the bytes of a packed array must be contiguous along its last axis",
             hint="Pack first, then take .T.",
