@@ -11,18 +11,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import coopmat as cm
-from benchmarks import compiling, contenders, running
-from benchmarks.cases import Case, cases
+from benchmarks import attention, compiling, contenders, running
+from benchmarks.cases import cases
 from benchmarks.contenders import OURS
 
 _SHRINK = {"hardware": 1, "software driver": 4}  # for anything else, 32
-_CASE_WIDTH = 30
+_CASE_WIDTH = 31
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
-        description="Times cm.matmul beside its peers, or reports what it compiles to.",
+        description="Times the library calls beside their peers, or reports what they compile to.",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--device", help="such as cpu or cuda:0; by default, the default device")
@@ -47,7 +47,7 @@ def main() -> None:
         sys.exit(f"{OURS} failed on: {'; '.join(failed)}")
 
 
-def _select(known: Sequence[Case], only: str) -> list[Case]:
+def _select(known: Sequence[Any], only: str) -> list[Any]:
     chosen = [case for case in dict.fromkeys(known) if only in str(case)]
     if not chosen:
         hint = f"The cases are: {'; '.join(map(str, known))}."
@@ -64,7 +64,7 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     on_gpu = device.evidence == "hardware" and device.name.partition(":")[0] != "cpu"
     shrink = _SHRINK.get(device.evidence, 32) * (4 if quick else 1)
     possible = [case for case in cases(on_gpu) if case.dtype not in device.target.missing_types]
-    chosen = _select([case.shrunk(shrink) for case in possible], only)
+    chosen = _select([case.shrunk(shrink) for case in (*possible, *attention.CASES)], only)
     lineup, facts = contenders.lineup(device)
     about = {"device": device.name, "description": device.description, "evidence": device.evidence}
     for name, fact in (about | facts).items():
@@ -73,7 +73,11 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     _print_row("case", [*lineup, "ratio"], 22)
     rows = []
     for case in chosen:
-        row = running.measure(case, lineup, device.target, 2 if quick else 6)
+        rounds = 2 if quick else 6
+        if isinstance(case, attention.Case):
+            row = attention.measure(case, device, "torch" in lineup, rounds)
+        else:
+            row = running.measure(case, lineup, device.target, rounds)
         cells = [_speed(row["figures"].get(name)) for name in lineup]
         _print_row(row["case"], [*cells, row["ratio"]], 22)
         for name, failure in row["failures"].items():
@@ -101,7 +105,7 @@ def on_target(target: cm.Target, quick: bool, only: str) -> dict[str, Any]:
         "source s": "source_seconds",
         "binary s": "assembler_seconds",
     }
-    chosen = _select(compiling.CASES, only)[: 1 if quick else None]
+    chosen = _select([*compiling.CASES, *attention.COMPILED], only)[: 1 if quick else None]
     print(f"target: {target.name}\nevidence: compiled")
     print("\nThe main loop's instructions: all, the matrix ones, and all for each matrix one.")
     _print_row("case", list(columns), 10)

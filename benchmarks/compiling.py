@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import coopmat as cm
+from benchmarks import attention
 from benchmarks.cases import TYPES, Case
 
 CASES = [
@@ -20,13 +21,20 @@ CASES = [
 ]
 
 
-def measure(case: Case, target: cm.Target) -> dict[str, Any]:
+def _compiled(case: Case | attention.Case, target: cm.Target) -> cm.Compiled:
+    if isinstance(case, attention.Case):
+        q, k, v = (cm.TensorSpec(shape, case.dtype) for shape in case.shapes)
+        return cm.attention.compile(q, k, v, causal=case.causal, target=target)
     a, b = (
         cm.TensorSpec((rows, cols), case.dtype, (1, rows) if name in case.transposed else None)
         for name, rows, cols in (("a", case.m, case.k), ("b", case.k, case.n))
     )
+    return cm.matmul.compile(a, b, target=target)
+
+
+def measure(case: Case | attention.Case, target: cm.Target) -> dict[str, Any]:
     start = time.perf_counter()
-    compiled = cm.matmul.compile(a, b, target=target)
+    compiled = _compiled(case, target)
     emitted = time.perf_counter()
     report = compiled.report
     loop = sum(report.main_loop.values())

@@ -32,6 +32,16 @@ def measure(
             else:
                 quick[name] = ready
     samples |= timing.interleaved(quick, rounds)
+    return summary(case, samples, rms_errors, failures)
+
+
+def summary(
+    case: Any,
+    samples: dict[str, list[float]],
+    rms_errors: dict[str, float | None],
+    failures: dict[str, str],
+) -> dict[str, Any]:
+    """A row of the table, from the seconds that each contender took."""
     figures: dict[str, dict[str, Any]] = {
         name: {
             "seconds": min(times),

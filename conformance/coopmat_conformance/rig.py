@@ -49,6 +49,9 @@ class Rig:
     def matmul(self, *args: Any, **options: Any) -> None:
         self._run(cm.matmul.compile, cm.matmul, args, options)
 
+    def attention(self, *args: Any, **options: Any) -> Any:
+        return self._run(cm.attention.compile, cm.attention, args, options)
+
     def _run(
         self,
         compile: Callable[..., cm.Compiled],
@@ -56,14 +59,14 @@ class Rig:
         args: tuple[Any, ...],
         options: dict[str, Any],
         **launch_options: Any,
-    ) -> None:
+    ) -> Any:
         self.launches += 1
         positional = [_given(x) for x in args]
         named = {name: _given(x) for name, x in options.items()}
         if self.device is None:
             _ = compile(*positional, **named, target=self.target).report  # runs the assembler
-            return
-        launch(*positional, **named, **launch_options, device=self.device)
+            return None
+        result = launch(*positional, **named, **launch_options, device=self.device)
         self.device.synchronize()
         for name, item in (*enumerate(args), *options.items()):
             if isinstance(item, Buffer) and (strays := item.strays()):
@@ -73,6 +76,7 @@ class Rig:
                     f"{item.shape} with strides {item.strides}: at (line, place) {strays[:8]}\n"
                     "Likely cause: a store ignores the view's edge or its stride"
                 )
+        return result
 
     @contextlib.contextmanager
     def stopped_by(self, *errors: type[cm.CoopmatError]) -> Iterator[None]:

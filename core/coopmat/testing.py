@@ -1,4 +1,4 @@
-"""Checks for a matmul's result, for our tests and for yours.
+"""Checks for the results of matmul and attention, for our tests and for yours.
 
 Use both kinds. `assert_matmul_close` holds any inputs to a worst-case bound, which says little at a
 large k. `exact_inputs` with `assert_matmul_equal` shows one misplaced cell at any size.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ __all__ = [
     "assert_matmul_equal",
     "assert_within",
     "assumed_numerics",
+    "attention_reference",
     "error_bound",
     "exact_inputs",
     "reference",
@@ -129,6 +130,56 @@ def error_bound(
                 bound = bound + _half_ulp(types.out) * (result + bound)
             bound = bound + types.out.tiny
     return np.asarray(bound)
+
+
+class ExpectedAttention(NamedTuple):
+    out: Floats
+    lse: Floats
+    out_bound: Floats  # for `assert_within`
+    lse_bound: Floats
+
+
+def attention_reference(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool | str = False,
+    mask: Any = None,
+    bias: Any = None,
+    scale: float | None = None,
+    kv_lengths: Any = None,
+) -> ExpectedAttention:
+    """`cm.attention` in f64, and how far from that its result may lie on any target."""
+    dtype, q, k, v = _dtype(q), _wide(q), _wide(k), _wide(v)
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    lengths = np.broadcast_to(keys if kv_lengths is None else kv_lengths, batch).reshape(
+        -1, 1, 1, 1
+    )
+    seen = np.arange(keys) < lengths
+    k, v = (np.where(seen.swapaxes(2, 3), x, 0).repeat(heads // x.shape[1], 1) for x in (k, v))
+    if causal:
+        lead = lengths - queries if causal == "bottom_right" else 0
+        seen = seen & (np.arange(keys) <= np.arange(queries)[:, None] + lead)
+    seen = seen if mask is None else seen & np.asarray(mask)
+    scale, added = size**-0.5 if scale is None else scale, 0.0 if bias is None else _wide(bias)
+    scores = np.where(seen, scale * (q @ k.swapaxes(2, 3)) + added, -np.inf)
+    top = scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    weights /= np.where(total == 0, 1, total)
+    with np.errstate(divide="ignore"):
+        out, lse = weights @ v, (top + np.log(total))[..., 0]
+
+    # Matrix units may truncate, so each addition is given two units of f32's last place.
+    step = 2.0**-22
+    sizes = (size + 4) * abs(scale) * (np.abs(q) @ np.abs(k).swapaxes(2, 3)) + np.abs(added)
+    slip = step * (np.where(weights > 0, sizes, 0).max(-1, keepdims=True, initial=0) + keys + 16)
+    # The weights are rounded to the type of v, perhaps as subnormals, and so is the result.
+    bound = (2 * slip + 3 * _half_ulp(dtype)) * (weights @ np.abs(v))
+    bound += 2 * dtype.tiny * (np.abs(v).sum(2, keepdims=True) + 1) * (total > 0)
+    lse_bound = np.where(np.isfinite(lse), slip[..., 0] + 2 * step * np.abs(lse), 0)
+    return ExpectedAttention(out, lse, bound, lse_bound)
 
 
 def _summing(k: int, acc: DType, numerics: Numerics) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from coopmat_conformance.case import Case
 from coopmat_conformance.cases import (
     arithmetic,
     atomics,
+    attention,
     control,
     conversions,
     fragments,
@@ -14,14 +15,16 @@ from coopmat_conformance.cases import (
     manual,
     matmul,
     memory,
+    quantized,
     rows,
     threads,
+    tiles,
 )
 
 # The simplest first: a plugin that fails these will fail the rest for the same reason.
 FAMILIES = (
     *(memory, arithmetic, conversions, control, threads, atomics, functions),
-    *(rows, manual, fragments, matmul),
+    *(rows, manual, fragments, matmul, tiles, attention, quantized),
 )
 
 

@@ -102,6 +102,8 @@ class Staging:
                     else (stage.rows, stage.cols)
                 )
                 swizzle = Swizzle.for_rows(pitch, dtype.itemsize)
+                if swizzle and lines * pitch < swizzle.period:  # it would be padded to one
+                    swizzle = None
                 # An opaque load knows no swizzle. One more step of padding spreads the banks.
                 for hidden in {spec.layout(role).opaque for spec in specs}:
                     if hidden:

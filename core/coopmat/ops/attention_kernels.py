@@ -67,7 +67,7 @@ def attend(
 
     def factor_for(largest: Any) -> Any:
         # Scores that large are at least a bit apart, and with a factor of 1 nothing is rounded.
-        return where(abs(largest * to_bits) < _EXACT_ENOUGH, to_bits, 1.0)
+        return where(abs(largest) < _EXACT_ENOUGH / to_bits, to_bits, 1.0)
 
     for share, batch, head, top, _ in tiles((*out.shape[:4], 1), (tile.m, 1)):
         length = k.shape[2]

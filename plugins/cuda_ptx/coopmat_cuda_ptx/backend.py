@@ -58,7 +58,7 @@ class Backend:
 
     @hookimpl
     def coopmat_attention_schedule(self, problem: AttentionProblem) -> Schedule | None:
-        return schedules.attention_schedule(self.target, problem) if self.has_async_copy else None
+        return schedules.attention_schedule(problem) if self.has_async_copy else None
 
     @hookimpl
     def coopmat_declare_fragment(

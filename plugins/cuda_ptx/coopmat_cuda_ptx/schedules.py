@@ -55,7 +55,7 @@ def matmul_schedule(target: cm.Target, problem: MatmulProblem, asynchronous: boo
     return Schedule(cm.Shape(rows, cols, depth), warps, stages)
 
 
-def attention_schedule(target: cm.Target, problem: AttentionProblem) -> Schedule | None:
+def attention_schedule(problem: AttentionProblem) -> Schedule | None:
     """For 16-bit operands that `cp.async` can fetch. Core's own suits the rest."""
     if problem.dtype.bits != 16 or not problem.aligned:
         return None
@@ -65,8 +65,8 @@ def attention_schedule(target: cm.Target, problem: AttentionProblem) -> Schedule
     warps = min(1 << (cm.cdiv(max(problem.queries, 1), 16) - 1).bit_length(), 4)
     rows = 16 * warps
     if problem.queries > 64 and not problem.masked:
-        rows, warps = 128, 4 if sizes <= 128 and not problem.causal else 8
+        rows, warps = 128, 8
+        keys = 128 if sizes <= 128 and problem.keys > 64 else keys
     if warps < 4:  # each thread has more of a tile to copy
         keys = 32 if sizes <= 256 else 16
-    stages = min(target.shared_bytes // 2 // (keys * sizes * 2), 3)
-    return Schedule(cm.Shape(rows, keys, problem.size), warps, max(stages, 2))
+    return Schedule(cm.Shape(rows, keys, problem.size), warps, stages=2)
