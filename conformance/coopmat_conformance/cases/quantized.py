@@ -24,7 +24,7 @@ _FORMATS = {
 # Every format has these. They are not negative, as some units are inexact on signed numbers.
 _CELLS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _RAGGED, _ROUND = (37, 21, 107), (64, 64, 256)
-_TILE = Shape(32, 32, 64)
+_TILE = Shape(16, 16, 64)
 
 Size = tuple[int, int, int]
 Kind = str | cm.DType
@@ -62,7 +62,7 @@ def _operand(rig: Rig, kind: Kind, lines: int, k: int, nan: bool) -> tuple[Any, 
     (cell, scale, _), (cells, scales) = _FORMATS[kind], _numbers(rig, kind, lines, k)
     if nan:
         scales[3, 1] = np.nan
-    codes = cells.astype(cell.numpy).view(np.uint8)
+    codes: Values = cells.astype(cell.numpy).view(np.uint8)
     if cell.bits == 4:  # the half byte after an odd row must not be read
         codes = np.pad(codes, ((0, 0), (0, k % 2)), constant_values=7)
         codes = codes[:, ::2] | codes[:, 1::2] << 4
@@ -103,7 +103,7 @@ def _round_trip(rig: Rig, name: str) -> None:
 def _by_fragments(
     a: cm.Tensor, b: cm.Tensor, of_a: cm.Tensor, of_b: cm.Tensor, out: cm.Tensor, block: cm.Const
 ) -> None:
-    shape = Shape(16, 16, 32)
+    shape = Shape(8, 8, 32)
     for top, left in cm.tiles(out.shape, shape):
         acc = Fragment.full(Role.ACC, shape, 0, cm.f32)
         for k in range(0, a.shape[1], shape.k):
@@ -135,5 +135,5 @@ def _kernel(rig: Rig, kernel: cm.Kernel, name: str) -> None:
     given = [rig.input(a, cell), rig.input(b.T, cell)]
     given += [rig.input(of_a, scale), rig.input(of_b.T, scale)]
     out = rig.output((m, n), cm.f32)
-    rig.launch(kernel, *given, out, block, grid=2, warps=1 if kernel is _by_fragments else 2)
+    rig.launch(kernel, *given, out, block, grid=2, warps=1 if kernel is _by_fragments else 4)
     rig.expect(out, _values(name, a, of_a) @ _values(name, b, of_b).T)

@@ -205,9 +205,8 @@ def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
             else:
                 b.execute(spec, x, y, acc)
 
-        if (
-            spec.is_emulated and isinstance(op.a, Fragment) and not of_b
-        ):  # too deep to write out, as a rule
+        # These are too long to write out, as a rule.
+        if spec.is_emulated and (isinstance(op.a, Fragment) or of_a or of_b):
             with b.loop(0, op.depth, spec.k) as k:
                 step(b.assume(k, 0, (op.depth - 1) // spec.k * spec.k))
         else:

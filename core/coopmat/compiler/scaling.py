@@ -96,13 +96,13 @@ def execute(
         b.execute(spec, x, y, total, (factors(Role.A, row), factors(Role.B, col)))
 
 
-def load(b: Lowering, operand: Home, view: Window, scales: BlockScales, k: int) -> None:
+def load(b: Lowering, operand: Home, view: Window, scales: BlockScales, k: Scalar) -> None:
     """Fills `operand`, which begins at depth `k`, with the cells of `view` times their scales."""
     assert isinstance(operand, Registers)
     fragment, tiling = operand.fragment, operand.tiling
     positions, order = Positions(b, tiling), 1 if fragment.role is Role.A else -1
     depth = (fragment.rows, fragment.cols)[::order][1]
-    in_one_block = k % scales.block + depth <= scales.block
+    in_one_block = scales.block % depth == 0  # `k` is a multiple of the depth
     factor = functools.cache(
         lambda line, part: scales.stored(b, b.expr(line), b.expr(part)).to(f32)
     )
