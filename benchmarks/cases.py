@@ -26,6 +26,7 @@ class Case:
     batch: tuple[int, ...] = ()
     transposed: str = ""  # the operands that are column-major
     epilogue: bool = False  # add a bias to each column, then clamp at zero
+    weights: str = ""  # our b is in this block-scaled format; the peers get its values in `dtype`
 
     def __str__(self) -> str:
         sizes = "x".join(map(str, (*self.batch, self.m, self.n, self.k)))
@@ -69,6 +70,9 @@ def cases(on_gpu: bool) -> list[Case]:
         Case("b.T", usual, side, side, side, transposed="b"),
         Case("b.T", cm.bf16, 1, 4096, 4096, transposed="b"),
         Case("b.T", cm.bf16, 128, 1536, 576, transposed="b"),
+        Case("mxfp4", cm.bf16, 1, 8192, 8192, transposed="b", weights="mxfp4"),
+        Case("mxfp4", cm.bf16, 4, 8192, 8192, transposed="b", weights="mxfp4"),
+        Case("mxfp4", cm.bf16, 128, 1536, 576, transposed="b", weights="mxfp4"),
         Case("batched", usual, 128, 128, 128, batch=(64,)),
         Case("epilogue", usual, side, side, side, epilogue=True),
     ]
@@ -90,6 +94,9 @@ class Inputs:
                 random.standard_normal((*case.batch, *shape), np.float32).astype(case.dtype.numpy)
                 for shape in ((case.m, case.k), (case.k, case.n))
             )
+        if case.weights:  # rounded, so that all multiply the same numbers
+            self.weights = cm.quantize(np.ascontiguousarray(b.T), case.weights)
+            b = self.weights.dequantize().astype(case.dtype.numpy).T
         if case.epilogue:
             # The first row's product is a typical one, so about half of the cells are clamped.
             self.bias = (-testing.reference(a[0], b)).astype(case.dtype.numpy)

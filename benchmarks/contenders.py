@@ -32,10 +32,14 @@ Contender = Callable[[Inputs], Ready | None]
 
 def ours(device: cm.Device, inputs: Inputs) -> Ready:
     case = inputs.case
+    b: Any
     a, b = (
         device.array(x.T).T if name in case.transposed else device.array(x)
         for name, x in (("a", inputs.a), ("b", inputs.b))
     )
+    if case.weights:
+        parts = map(device.array, (inputs.weights.data, inputs.weights.scales))
+        b = cm.Quantized.from_parts(case.weights, *parts, shape=inputs.weights.shape).T
     out = device.array(np.full(case.out_shape, -1, case.out_dtype.numpy))
     bias: Any = None if inputs.bias is None else device.array(inputs.bias)
 
