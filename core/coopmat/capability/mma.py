@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError, KernelError
-from coopmat.layout import Layout, Role, Shape
+from coopmat.layout import Layout, Role, Shape, picture
 
 
 class Numerics(BaseModel):
@@ -91,6 +91,24 @@ class MmaSpec(BaseModel):
 
     def dtype(self, role: Role) -> DType:
         return {Role.A: self.a, Role.B: self.b, Role.ACC: self.acc}[role]
+
+    def pictures(self, only: Role | None = None) -> list[picture.Grid]:
+        """Which lane and element holds each cell of its matrices, and of their scales."""
+        shown = [(role, role.name, self.dtype(role), self.layout(role)) for role in Role]
+        if scales := self.scales:
+            shown += [
+                (r, f"scales of {r.name}", scales.dtype, x) for r, x in scales.layouts.items()
+            ]
+        return [
+            picture.of_layout(layout, "{}: {}x{} {}".format(name, *layout.shape, dtype))
+            for role, name, dtype, layout in shown
+            if only in (None, role)
+        ]
+
+    def _repr_svg_(self) -> str | None:
+        """What Jupyter shows."""
+        hidden = any(layout.opaque for layout in self.layouts.values())
+        return None if hidden else picture.svg(self.pictures(), self.instruction)
 
     # So that a spec can stand wherever a Shape does.
     @property

@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from coopmat.cli import demo, emit, targets
+from coopmat.cli import demo, emit, layout, targets
 from coopmat.errors import CoopmatError, UnsupportedError
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "targets": targets.targets,
+    "layout": layout.layout,
     "emit": emit.emit,
 }
 

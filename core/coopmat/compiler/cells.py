@@ -22,6 +22,7 @@ class CellFunction:
         self.is_identity = not self._body and function.result is function.cells[0]
         used = [function.result, *(u for op in walk.walk(self._body) for u in walk.uses(op))]
         ids = {item.id for item in used if isinstance(item, Value)}
+        self.probes = any(isinstance(op, ops.Probe) for op in walk.walk(self._body))
         self.uses_position = not ids.isdisjoint({function.row.id, function.col.id})
 
     def __call__(self, cells: Sequence[Expr], row: Expr, col: Expr) -> Expr:

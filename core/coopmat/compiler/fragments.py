@@ -72,7 +72,10 @@ def apply(
         cells = []
         for element in range(tiling.atom.elements_per_lane):
             at = positions.of(corner, element)
-            row, col = map(b.min, at, last) if function.uses_position else at
+            # A probe must tell the padding from the cell.
+            row, col = (
+                map(b.min, at, last) if function.uses_position and not function.probes else at
+            )
             cells.append(function([atoms[corner][element] for atoms in given], row, col))
         results[corner] = b.pick(cells)
     return results

@@ -31,6 +31,7 @@ from coopmat.plugin import Backend
 class Lowered:
     kernel: ir.Kernel
     notes: tuple[str, ...]  # instructions, padding, emulation and relayouts, for the report
+    swizzles: dict[int, Swizzle] = dataclasses.field(default_factory=dict)  # by memory
 
 
 def lower(
@@ -54,7 +55,7 @@ def lower(
         )
     if target.missing_types:
         _refuse_missing_types(result, target)
-    return Lowered(result, tuple(b.notes))
+    return Lowered(result, tuple(b.notes), b._swizzles)
 
 
 def _refuse_missing_types(kernel: ir.Kernel, target: Target) -> None:

@@ -27,7 +27,9 @@ def show_cells(key: str | int, fragment: Fragment) -> None:
     def show(x: Expr, row: Expr, col: Expr) -> Expr:
         value = x.to(dtypes.accumulator(x.dtype))
         cell = row.operand, col.operand, value.operand
-        b.emit(ops.Probe, "cell", (key, fragment.ir.name, *fragment.shape, *cell))
+        with b.region() as inside:
+            b.emit(ops.Probe, "cell", (key, fragment.ir.name, *fragment.shape, *cell))
+        b.emit(ops.If, (row < fragment.shape[0]) & (col < fragment.shape[1]), tuple(inside))
         return x
 
     fragment.map(show)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from coopmat.errors import UnsupportedError
+from coopmat.layout import picture
 from coopmat.layout.opaque import Opaque
 
 Cell = tuple[int, int]
@@ -122,6 +123,10 @@ class Layout(BaseModel):
         return [
             [_step(cell, lane) for cell in self.element_cells] for lane in _span(self.lane_bases)
         ]
+
+    def _repr_svg_(self) -> str | None:
+        """What Jupyter shows."""
+        return None if self.opaque else picture.svg([picture.of_layout(self)])
 
     def require_known(self) -> None:
         if self.opaque:

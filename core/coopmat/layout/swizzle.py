@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from coopmat.layout import picture
+
 _CHUNK_BYTES = 16  # the widest access of one lane
 _BANK_BYTES = 128  # 32 banks of 4 bytes
 
@@ -45,6 +47,10 @@ class Swizzle:
     def period(self) -> int:
         """The pattern repeats after this many elements."""
         return max(1 << term.mask.bit_length() + term.shift for term in (self, *self.more))
+
+    def _repr_svg_(self) -> str:
+        """What Jupyter shows."""
+        return picture.svg([picture.of_swizzle(self)])
 
     def __call__(self, offset: Any) -> Any:
         moved = offset

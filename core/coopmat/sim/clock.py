@@ -39,8 +39,8 @@ class Clock:
         self.locations.append(location)
         return self.now
 
-    def visits(self, blocks: Array, threads: Array) -> Array:
-        return np.asarray(((blocks + self.first) * self.threads + threads) << 32 | self.now)
+    def visits(self, blocks: Array, threads: Array, time: int) -> Array:
+        return np.asarray(((blocks + self.first) * self.threads + threads) << 32 | time)
 
     def recent(self, visits: Array, blocks: Array, one_block: bool) -> Array:
         """Whether no barrier of those blocks has come since. Nothing orders two blocks."""

@@ -71,6 +71,7 @@ class Engine:
         self.block_id = [axis[:, None] for axis in np.unravel_index(blocks, grid, order="F")]
         self.location: Location | None = None  # of the op that is running
         self.exited = np.zeros(self.shape, bool)
+        self._everyone = np.nonzero(~self.exited)
         self._clock = clock
         self._shadows = dict(shadows)
         self._profile = profile.ACTIVE.get()
@@ -95,9 +96,14 @@ class Engine:
     ) -> Array:
         """`[block, thread, width]` from byte offsets. Threads that are masked off get zeros."""
         size = np.dtype(dtype).itemsize * width
-        out: Array = np.zeros((*self.shape, size), np.uint8)
         if at := self._access(region, offsets, size, mask, align, "read"):
             self._check("read", region, at, size)
+            if self._is_everyone(at):
+                return np.asarray(
+                    region.gather(at.starts, size).view(dtype).reshape(*self.shape, -1)
+                )
+        out: Array = np.zeros((*self.shape, size), np.uint8)
+        if at:
             out[at.blocks, at.threads] = region.gather(at.starts, size)
         return np.asarray(out.view(dtype))
 
@@ -186,6 +192,9 @@ class Engine:
 
     def whole_warps(self, mask: Array, operation: str) -> Array:
         """Which `[block, warp]` take part in a warp-wide operation. None may do so in part."""
+        if mask.all():
+            self._clock.warp_met[:] = self._clock.now
+            return np.ones(self._clock.warp_met.shape, bool)
         lanes = self.by_warp(mask[..., None])[..., 0]
         some = np.asarray(lanes.any(2))
         missing = some[..., None] & ~lanes
@@ -206,7 +215,9 @@ class Engine:
             self.count_products(1, spec.native, mask)
             if exact and spec.acc.is_float:
                 return rounding.multiply_add(spec, a, b, acc)
-        return np.asarray(acc + a @ b)
+        total = a @ b
+        total += acc
+        return np.asarray(total)
 
     def count_products(self, count: int, native: bool, mask: Array) -> None:
         if counts := self._counts():
@@ -228,10 +239,13 @@ class Engine:
     def _access(
         self, region: Region, offsets: Array, size: int, mask: Array, align: int, kind: str
     ) -> Accesses | None:
-        blocks, threads = np.nonzero(np.broadcast_to(mask, self.shape))
+        blocks, threads = (
+            self._everyone if mask.all() else np.nonzero(np.broadcast_to(mask, self.shape))
+        )
         if not len(blocks):
             return None
-        chosen = np.broadcast_to(offsets, self.shape)[blocks, threads].astype(np.int64)
+        chosen = self._of(offsets[..., None], Accesses(blocks, threads, _NO_DATA))[:, 0]
+        chosen = chosen.astype(np.int64, copy=False)
         try:
             starts = region.locate(blocks, chosen, size, align)
         except Fault as fault:
@@ -265,8 +279,17 @@ class Engine:
         return self._profile.lines[Location(line.file, line.line)]
 
     def _bytes_of(self, values: Array, at: Accesses) -> Array:
+        return np.ascontiguousarray(self._of(values, at)).view(np.uint8)
+
+    def _of(self, values: Array, at: Accesses) -> Array:
+        """`[block, thread, element]` as `[access, element]`."""
         whole = np.broadcast_to(values, (*self.shape, values.shape[-1]))
-        return np.ascontiguousarray(whole[at.blocks, at.threads]).view(np.uint8)
+        if self._is_everyone(at):
+            return whole.reshape(-1, values.shape[-1])
+        return np.asarray(whole[at.blocks, at.threads])
+
+    def _is_everyone(self, at: Accesses) -> bool:
+        return len(at.blocks) == self.exited.size
 
     def block_name(self, block: int) -> str:
         """The position in the grid of a block of this batch, or of one before it if negative."""

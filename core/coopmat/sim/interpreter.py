@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from coopmat import ir
+from coopmat.capability import MmaSpec
 from coopmat.errors import UnsupportedError
 from coopmat.ir import Const, Memory, Operand, opcodes, ops
-from coopmat.layout import Layout
+from coopmat.layout import Layout, Role
 from coopmat.plugin import Backend
 from coopmat.sim import matrix, unfilled
 from coopmat.sim.engine import Engine, Grid, batches
@@ -28,6 +29,7 @@ _UPDATES: dict[str, Any] = {
     "exchange": lambda old, new: new,
     "compare_exchange": lambda old, new, expected: np.where(old == expected, new, old),
 }
+_MOST_OPERANDS = 24
 _NOBODY = np.zeros((1, 1), bool)
 
 
@@ -67,6 +69,10 @@ class _Run:
         self.any_alignment = "any_alignment" in backend.target.features
         self.values: dict[int, Array] = {}
         self.regions: dict[int, Region] = {}
+        # Accumulators stay matrices until something other than a product reads them.
+        self.sums: dict[int, tuple[Layout, Array]] = {}
+        # By the id of the registers, which an entry keeps alive.
+        self.operands: dict[tuple[str, Role, int], tuple[Array, Array]] = {}
         self.probes = Probes(engine)
         self.jumped = {"break": _NOBODY, "continue": _NOBODY}  # in the innermost loop
 
@@ -103,6 +109,8 @@ class _Run:
         self.values[op.out.id] = found[op.coordinate][..., None].astype(op.out.dtype.numpy)
 
     def _variable(self, variable: ir.Variable) -> Array:
+        if held := self.sums.pop(variable.id, None):
+            self.values[variable.id] = self._registers(*held)
         if variable.id not in self.values:  # all ones is NaN, so that reading it shows
             bits = np.full((1, 1, variable.width * variable.dtype.itemsize), 0xFF, np.uint8)
             self.values[variable.id] = bits.view(variable.dtype.numpy)
@@ -111,6 +119,7 @@ class _Run:
     def _assign(self, variable: ir.Variable, value: Array, mask: Array) -> None:
         kept = value if mask.all() else np.where(mask[..., None], value, self._variable(variable))
         self.values[variable.id] = kept
+        self.sums.pop(variable.id, None)
 
     def _read(self, op: ops.Read, mask: Array) -> None:
         self.values[op.out.id] = self._variable(op.variable)
@@ -135,8 +144,13 @@ class _Run:
     def _gather(self, op: Any, memory: Memory, offset: Operand, out: Array, mask: Array) -> Array:
         """`out`, with the elements that are not masked off loaded."""
         width, at, region = out.shape[-1], self._bytes(memory, offset), self.regions[memory.id]
+        runs = self._runs(op, width, mask)
+        if runs and runs[0][0] == width and runs[0][1].all():
+            return self.engine.load(
+                region, at, out.dtype, width, runs[0][1], self._align(memory, width)
+            )
         out = np.broadcast_to(out, (*self.engine.shape, width)).copy()
-        for length, threads in self._runs(op, width, mask):
+        for length, threads in runs:
             loaded = self.engine.load(
                 region, at, out.dtype, length, threads, self._align(memory, width)
             )
@@ -182,10 +196,38 @@ class _Run:
     def _mma(self, op: ops.Mma, mask: Array) -> None:
         engine, spec = self.engine, self.backend.target.by_instruction[op.instruction]
         engine.whole_warps(mask, f"cm.execute ({op.instruction})")
-        given = self.get(op.a), self.get(op.b), self._variable(op.acc), *map(self.get, op.scales)
-        operands = map(engine.by_warp, given)
-        total = matrix.multiply_add(engine, spec, mask, *operands)
-        self._assign(op.acc, total.reshape(*engine.shape, -1), mask)
+        layout, scales = spec.layout(Role.ACC), op.scales or (None, None)
+        a, b = map(functools.partial(self._operand, spec), (Role.A, Role.B), (op.a, op.b), scales)
+        held = self.sums.get(op.acc.id)
+        if held and held[0] is layout:
+            acc = held[1]
+        else:
+            acc = matrix.to_matrix(layout, engine.by_warp(self._variable(op.acc)))
+        total = matrix.multiply_add(engine, spec, mask, a, b, acc)
+        if mask.all():
+            self.sums[op.acc.id] = layout, total
+        else:
+            self._assign(op.acc, self._registers(layout, total), mask)
+
+    def _operand(
+        self, spec: MmaSpec, role: Role, operand: Operand, scales: Operand | None
+    ) -> Array:
+        """As a matrix. One operand serves a whole row or column of instructions."""
+        registers, by_warp = self.get(operand), self.engine.by_warp
+        if scales:
+            return matrix.operand(spec, role, by_warp(registers), by_warp(self.get(scales)))
+        key = spec.instruction, role, id(registers)
+        if key not in self.operands:
+            if len(self.operands) >= _MOST_OPERANDS:
+                del self.operands[next(iter(self.operands))]
+            self.operands[key] = registers, matrix.operand(spec, role, by_warp(registers))
+        return self.operands[key][1]
+
+    def _registers(self, layout: Layout, cells: Array) -> Array:
+        return matrix.to_registers(layout, cells).reshape(*self.engine.shape, -1)
+
+    def _state(self) -> list[Array]:
+        return [*self.values.values(), *(cells for _, cells in self.sums.values())]
 
     def _load_matrix(self, op: ops.LoadMatrix, mask: Array) -> None:
         count = op.out.width * op.out.dtype.itemsize // 4
@@ -262,7 +304,7 @@ class _Run:
     def _for(self, op: ops.For | ops.Loop, mask: Array) -> Array:
         outer, left = self.jumped, _NOBODY
         index = self.get(op.start) if isinstance(op, ops.For) else None
-        watchdog = Watchdog(self.engine, self.values.values)
+        watchdog = Watchdog(self.engine, self._state)
         while True:
             if isinstance(op, ops.For) and index is not None:
                 going = (index < self.get(op.stop))[..., 0]

@@ -27,30 +27,42 @@ def _indices(layout: Layout) -> tuple[Array, Array]:
 
 def to_matrix(layout: Layout, registers: Array) -> Array:
     flat = registers.reshape(*registers.shape[:-2], -1)
-    return flat[..., _indices(layout)[0]].reshape(*flat.shape[:-1], *layout.shape)
+    return flat.take(_indices(layout)[0], -1).reshape(*flat.shape[:-1], *layout.shape)
 
 
 def to_registers(layout: Layout, matrix: Array) -> Array:
     flat = matrix.reshape(*matrix.shape[:-2], -1)
-    return flat[..., _indices(layout)[1]].reshape(*flat.shape[:-1], layout.lanes, -1)
+    return flat.take(_indices(layout)[1], -1).reshape(*flat.shape[:-1], layout.lanes, -1)
+
+
+def operand(spec: MmaSpec, role: Role, registers: Array, scales: Array | None = None) -> Array:
+    """A or B as a matrix of f64 or i64, times its scales."""
+    wide: Any = np.float64 if spec.acc.is_float else np.int64
+    cells = to_matrix(spec.layout(role), registers)
+    cells = (
+        _widened(cells.dtype).take(cells.view(np.uint16)) if cells.dtype == np.float16 else cells
+    )
+    cells = cells.astype(wide, copy=False)
+    if spec.scales and scales is not None:
+        factors = to_matrix(spec.scales.layouts[role], scales).astype(wide)
+        cells = cells * factors.repeat(spec.k // spec.scales.count, -1 if role is Role.A else -2)
+    return cells
+
+
+@functools.cache
+def _widened(dtype: np.dtype[Any]) -> Array:
+    """Every value of a 16-bit type. Looking one up is quicker than NumPy's conversion."""
+    return np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float64)
 
 
 def multiply_add(
-    engine: Engine, spec: MmaSpec, mask: Array, a: Array, b: Array, acc: Array, *scales: Array
+    engine: Engine, spec: MmaSpec, mask: Array, a: Array, b: Array, acc: Array
 ) -> Array:
-    """The accumulator's new registers. Unless it is bit-exact, the sum is rounded once."""
-    wide: Any = np.float64 if spec.acc.is_float else np.int64
-    lhs, rhs, total = (to_matrix(spec.layout(r), x).astype(wide) for r, x in zip(Role, (a, b, acc)))
-    if spec.scales:
-        of_a, of_b = (
-            to_matrix(spec.scales.layouts[r], x).astype(wide) for r, x in zip(Role, scales)
-        )
-        depth = spec.k // spec.scales.count
-        lhs, rhs = lhs * of_a.repeat(depth, -1), rhs * of_b.repeat(depth, -2)
-    total = engine.multiply_add(spec, lhs, rhs, total, mask)
+    """The accumulator's new matrix. Unless it is bit-exact, the sum is rounded once."""
+    total = engine.multiply_add(spec, a, b, acc.astype(a.dtype), mask)
     if spec.saturating:
         total = total.clip(spec.acc.min, spec.acc.max)
-    return to_registers(spec.layout(Role.ACC), convert(total, spec.acc))
+    return convert(total, spec.acc)
 
 
 def load_matrices(

@@ -71,6 +71,9 @@ class Region:
 
     def gather(self, starts: Array, size: int) -> Array:
         """`size` bytes from each start, as `[access, byte]`."""
+        if size.bit_count() == 1 and not np.bitwise_or.reduce(starts) & size - 1:  # much quicker
+            items = self.data[: self.data.size // size * size].view(f"V{size}")
+            return items.take(starts >> size.bit_length() - 1).view(np.uint8).reshape(-1, size)
         return self._windows(size)[starts].view(np.uint8).reshape(-1, size)
 
     def scatter(self, starts: Array, values: Array) -> None:

@@ -6,6 +6,7 @@ remembers who wrote it last and who has read it, and each access is checked agai
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
@@ -16,6 +17,8 @@ from coopmat.sim.clock import NEVER, TIME, Clock
 from coopmat.sim.memory import Array, Fault, Region, SharedRegion
 
 _PAGE = 512  # bytes of global memory that get their history together
+_BLANK, _IN_FLIGHT = 1, 2  # states of a piece of shared memory that cannot be read
+_MOST_LISTED = 64
 _VERBS = {"read": "read", "write": "written", "later": "written", "atomic": "updated atomically"}
 
 
@@ -34,6 +37,7 @@ class _Access(NamedTuple):
     blocks: Array
     threads: Array
     pieces: Array
+    time: int
 
 
 class Shadow:
@@ -54,18 +58,22 @@ class Shadow:
     def access(self, kind: str, region: Region, at: Accesses, size: int, data: Array) -> None:
         """Checks and records a "read", "write" or "atomic", or a write that lands "later"."""
         pieces = self._pieces(self._place(region, at.starts), size)
-        it = _Access(kind, region, at.starts, at.blocks[:, None], at.threads[:, None], pieces)
+        blocks, threads = at.blocks[:, None], at.threads[:, None]
+        it = _Access(kind, region, at.starts, blocks, threads, pieces, self.clock.now)
         self._check_ready(it)
         writes = kind in ("write", "later")
         # Reads do not race with each other, and nor do atomics.
-        for other in self.visits.keys() - {kind, "write" if writes else kind}:
+        for other in sorted(self.visits.keys() - {"write" if writes else kind}):
             if rivals := self._rivals(it, other):
                 self._check(it, other, rivals)
         if writes:
             self._write(it, data.reshape(*pieces.shape, -1))
         else:
-            rivals = self._rivals(it, kind)
-            self._record(it, kind, rivals[0] | rivals[1] if rivals else None)
+            self._join(it)
+
+    def _join(self, it: _Access) -> None:
+        rivals = self._rivals(it, it.kind)
+        self._record(it, it.kind, rivals[0] | rivals[1] if rivals else None)
 
     def _place(self, region: Region, starts: Array) -> Array:
         return starts
@@ -95,7 +103,7 @@ class Shadow:
         ends = [end[it.pieces] for end in self.visits[kind]]
         if (it.kind, kind) == ("read", "write"):
             # Where several threads wrote one value, it is enough to be one of them, or after one.
-            me = self.clock.visits(it.blocks, it.threads)
+            me = self.clock.visits(it.blocks, it.threads, it.time)
             rivals = [rivals[0] & rivals[1] & ((me < ends[0]) | (me > ends[1]))]
         for racing, visits in zip(rivals, ends):
             if racing.any():
@@ -124,13 +132,15 @@ class Shadow:
         _, first, group = np.unique(it.pieces, return_index=True, return_inverse=True)
         leader = first[group].reshape(it.pieces.shape)
         if (wrong := (data != data.reshape(-1, self.piece)[leader]).any(2)).any():
-            visits = self.clock.visits(it.blocks, it.threads)[leader // leader.shape[1], 0]
-            self._race(it, wrong, visits, "write")
+            visits = self.clock.visits(it.blocks, it.threads, it.time)
+            self._race(it, wrong, visits.take(leader // wrong.shape[1]), "write")
 
     def _record(self, it: _Access, kind: str, joins: Array | None) -> None:
         """Adds these threads to the visitors where `joins`, and replaces those elsewhere."""
         (lowest, highest), pieces = self._ends(kind), it.pieces
-        first = last = np.broadcast_to(self.clock.visits(it.blocks, it.threads), pieces.shape)
+        first = last = np.broadcast_to(
+            self.clock.visits(it.blocks, it.threads, it.time), pieces.shape
+        )
         if joins is not None:
             first = np.where(joins, np.minimum(lowest[pieces], first), first)
             last = np.where(joins, np.maximum(highest[pieces], last), last)
@@ -145,6 +155,8 @@ class Shadow:
             hint = "No barrier orders blocks: give each its own cells, use atomics or launch twice."
         elif kind == "write" and it.kind == "write" and rival & TIME == clock.now:
             hint = "Let one thread write it, or use an atomic operation."
+        elif (rival >> 32) % clock.threads // clock.lanes == it.threads[at[0], 0] // clock.lanes:
+            hint = "Put cm.barrier() between the two, or cm.warp_barrier() if one warp does both."
         else:
             hint = "Put cm.barrier() between the two."
         what = f"is in a race: it is {_VERBS[it.kind]} here and was {_VERBS[kind]}"
@@ -162,43 +174,80 @@ class Shadow:
         if finer < self.piece:
             self._resize(lambda history: np.repeat(history, self.piece // finer))
             self.piece = finer
-        return np.asarray(starts[:, None] // self.piece + np.arange(size // self.piece))
+        first = starts[:, None] >> self.piece.bit_length() - 1
+        return np.asarray(first if size == self.piece else first + np.arange(size // self.piece))
 
     def _resize(self, change: Callable[[Array], Array]) -> None:
         self.visits = {kind: list(map(change, ends)) for kind, ends in self.visits.items()}
 
 
 class SharedShadow(Shadow):
-    """It also knows what has not been written, and what an asynchronous copy has yet to fill."""
+    """It also knows what has not been written, and what an asynchronous copy has yet to fill.
+
+    Most reads are followed by a barrier before anything is written over them. So they are only
+    listed, and join the history when a write comes near.
+    """
 
     one_block = True
 
     def __init__(self, clock: Clock, region: SharedRegion) -> None:
         super().__init__(clock, region.data.size)
-        self._in_flight: Array = np.zeros(self.size // self.piece, bool)
+        self._state: Array = np.full(self.size // self.piece, _BLANK, np.uint8)
+        self._read_at: Array = np.zeros(self.size // self.piece, np.int32)
+        self._reads: collections.deque[_Access] = collections.deque()
+        self._latest: dict[str, int] = {}  # when each kind of visit was last recorded
 
     def _check_ready(self, it: _Access) -> None:
-        written = self._ends("write")[1]
-        if (early := self._in_flight[it.pieces]).any():
-            what = f"is {_VERBS[it.kind]} before the asynchronous copy into it was waited for"
-            hint = "Wait for the copy's group, then pass a barrier."
-            self._refuse(it, early, what, hint, int(written[it.pieces][early][0]))
-        if it.kind == "later":
-            self._in_flight[it.pieces] = True
-        elif it.kind != "write" and (blank := written[it.pieces] == NEVER).any():
-            hint = "Shared memory starts uninitialised: fill it, then pass cm.barrier()."
-            self._refuse(it, blank, "is read before anything was written to it", hint)
+        state = self._state.take(it.pieces)
+        if state.any():
+            if (early := state == _IN_FLIGHT).any():
+                what = f"is {_VERBS[it.kind]} before the asynchronous copy into it was waited for"
+                copier = int(self.visits["write"][1][it.pieces][early][0])
+                self._refuse(it, early, what, "Wait for the copy, then pass a barrier.", copier)
+            if it.kind in ("read", "atomic"):
+                hint = "Shared memory starts uninitialised: fill it, then pass cm.barrier()."
+                self._refuse(it, state != 0, "is read before anything was written to it", hint)
+        if it.kind != "read":
+            self._state[it.pieces] = _IN_FLIGHT if it.kind == "later" else 0
+            if (self._read_at[it.pieces] > self.clock.block_synced[it.blocks]).any():
+                self._settle_reads()
+
+    def _join(self, it: _Access) -> None:
+        if it.kind != "read":
+            super()._join(it)
+            return
+        self._read_at[it.pieces] = it.time
+        self._reads.append(it)
+        while self._reads[0].time <= self.clock.block_synced.min():
+            self._reads.popleft()
+        if len(self._reads) > _MOST_LISTED:
+            self._settle_reads()
+
+    def _settle_reads(self) -> None:
+        while self._reads:
+            super()._join(self._reads.popleft())
+
+    def _rivals(self, it: _Access, kind: str) -> list[Array] | None:
+        quiet = self._latest.get(kind, NEVER) <= self.clock.block_synced.min()
+        return None if quiet else super()._rivals(it, kind)
+
+    def _record(self, it: _Access, kind: str, joins: Array | None) -> None:
+        super()._record(it, kind, joins)
+        if it.kind != "later":  # until it lands, its state keeps all others out
+            self._latest[kind] = it.time
 
     def land(self, at: Accesses, size: int) -> None:
         """Ends copies. They count as written now."""
-        pieces = self._pieces(at.starts, size)
-        self._in_flight[pieces] = False
+        pieces, now = self._pieces(at.starts, size), self.clock.now
+        self._state[pieces], self._latest["write"] = 0, now
+        visits = self.clock.visits(at.blocks, at.threads, now)[:, None]
         for end in self._ends("write"):
-            end[pieces] = self.clock.visits(at.blocks, at.threads)[:, None]
+            end[pieces] = visits
 
     def _resize(self, change: Callable[[Array], Array]) -> None:
+        self._settle_reads()
         super()._resize(change)
-        self._in_flight = change(self._in_flight)
+        self._state, self._read_at = change(self._state), change(self._read_at)
 
 
 class GlobalShadow(Shadow):

@@ -16,6 +16,7 @@ from coopmat.capability import MmaSpec, Numerics
 from coopmat.dtypes import DType
 from coopmat.errors import Location, UnsupportedError
 from coopmat.ir import opcodes
+from coopmat.ir.fused import fma
 from coopmat.sim.memory import Array
 
 _NONE = -400  # the exponent of a zero: below all others, and still within f64's range
@@ -42,7 +43,7 @@ def multiply_add(spec: MmaSpec, a: Array, b: Array, total: Array) -> Array:
         wide = np.float64 if spec.acc is dtypes.f64 else np.float32
         for k in range(spec.k):
             given = np.broadcast_arrays(a[..., :, k, None], b[..., None, k, :], total)
-            total = _rounded(opcodes.fma(*(x.astype(wide) for x in given)), spec.acc)
+            total = _rounded(fma(*(x.astype(wide) for x in given)), spec.acc)
         return total
     if numerics.flushes_subnormals:
         a, b, total = map(_flushed, (a, b, total))

@@ -20,7 +20,7 @@ def _used(op: ops.AnyOp) -> list[Fragment]:
     if op.traits.lowered or isinstance(op, ops.FragmentCast):
         return []
     if isinstance(op, ops.FragmentMap):
-        shown = any(isinstance(inner, ops.Probe) for inner in op.function.body)
+        shown = any(isinstance(inner, ops.Probe) for inner in walk.walk(op.function.body))
         return [] if shown else list(op.sources)
     if isinstance(op, ops.FragmentReduce | ops.FragmentTranspose):
         return [op.source]

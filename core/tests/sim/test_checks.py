@@ -1,5 +1,6 @@
 """The simulator reports what a GPU would get wrong in silence."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import coopmat as cm
 from coopmat import Role
 from coopmat.ir import ops, walk
-from coopmat.plugin import backend
+from coopmat.runtime import simulator
 from coopmat.sim.interpreter import simulate
 from coopmat.sim.memory import Region
 
@@ -134,22 +135,79 @@ def without(region, victim):
     )
 
 
-@pytest.mark.parametrize("target", ["generic", "sm_80"])
-def test_every_barrier_and_wait_in_matmul_is_needed(target):
-    a = np.ones((192, 192), np.float16)
-    kernel = cm.matmul.compile(a, a, target=target).lowered
-    arrays = [a, a, np.empty_like(a)]
-    arguments = [
-        x
-        for array in arrays
-        for x in (Region.at("array", array.ctypes.data, array.nbytes), 192, 192, 192)
-    ]
+def launches_of(call, monkeypatch):
+    """Runs `call`, which must pass. Gives the arguments of each `simulate` that it led to."""
+    seen = []
+
+    def record(*given):
+        seen.append(given)
+        simulate(*given)
+
+    monkeypatch.setattr(simulator, "simulate", record)
+    return call(), seen  # the result keeps the output's memory alive
+
+
+RANDOM = np.random.default_rng(0).standard_normal((1, 1, 384, 384)).astype(np.float16)
+# Which stage a tile ends on depends on whether its number of steps is odd, and so do the hazards.
+HEADS = [RANDOM[..., :length, :64].copy() for length in (256, 384)]
+LIBRARY = {
+    "matmul": lambda device: cm.matmul(RANDOM, RANDOM, device=device),
+    "attention": lambda device: [cm.attention(x, x, x, device=device) for x in HEADS],
+}
+
+
+# The grid is one block, which then goes on to use its shared memory for one tile after another.
+@pytest.mark.parametrize("target", ["generic", "sm_80", "gfx942"])
+@pytest.mark.parametrize("name", LIBRARY)
+def test_taking_out_any_barrier_or_wait_is_caught(name, target, monkeypatch):
+    _, launches = launches_of(lambda: LIBRARY[name](f"sim:{target}"), monkeypatch)
+    kernel, chosen, *_ = launches[0]
     victims = [op for op in walk.walk(kernel.body) if isinstance(op, ops.Barrier | ops.CopyWait)]
     assert len(victims) >= 2
 
-    simulate(kernel, backend(target), arguments, (8, 1, 1))
-    assert (arrays[2] == 192).all()
-    for victim in victims:
-        with pytest.raises(cm.SimulationError):
+    missed = []
+    for position, victim in enumerate(victims):
+        broken = dataclasses.replace(kernel, body=without(kernel.body, victim))
+        with contextlib.suppress(cm.SimulationError):
+            for launched, _, arguments, *_ in launches:
+                if launched is kernel:
+                    simulate(broken, chosen, arguments, (1, 1, 1))
+            missed.append(f"{position} of {len(victims)}: {victim.op} at {victim.location}")
+    assert not missed
+
+
+def test_a_stage_is_neither_read_before_its_wait_nor_refilled_in_use(monkeypatch):
+    _, launches = launches_of(lambda: LIBRARY["matmul"]("sim:sm_80"), monkeypatch)
+    kernel, chosen, arguments, *_ = launches[0]
+
+    causes = ""
+    for victim in walk.walk(kernel.body):
+        if isinstance(victim, ops.Barrier | ops.CopyWait):
             broken = dataclasses.replace(kernel, body=without(kernel.body, victim))
-            simulate(broken, backend(target), arguments, (8, 1, 1))
+            with pytest.raises(cm.SimulationError) as caught:
+                simulate(broken, chosen, arguments, (1, 1, 1))
+            causes += caught.value.cause
+    assert "is read before the asynchronous copy into it was waited for" in causes
+    assert "it is written here and was read" in causes
+
+
+@cm.kernel
+def copy_vectors(x: cm.Tensor, out: cm.Tensor):
+    vector = cm.load_vector(x[4 * cm.lane_id() :], 4)
+    cm.store(out[4 * cm.lane_id() :], vector)
+
+
+@pytest.mark.parametrize(
+    ("skip", "size", "cause"), [(4, 512, "misaligned for a 16-byte"), (0, 256, "out of bounds")]
+)
+def test_an_array_that_is_not_what_was_compiled_for_is_a_stray_access(
+    skip, size, cause, monkeypatch
+):
+    x, out = np.zeros(256, np.float32), np.zeros(256, np.float32)
+    _, launches = launches_of(lambda: copy_vectors.launch(x, out, device="sim:sm_80"), monkeypatch)
+    kernel, chosen, (_, *rest), grid, _ = launches[0]
+
+    with pytest.raises(cm.SimulationError, match=cause) as caught:
+        simulate(kernel, chosen, [Region.at("x", x.ctypes.data + skip, size), *rest], grid)
+
+    assert "cm.load_vector" in str(caught.value.location)

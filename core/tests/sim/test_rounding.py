@@ -7,9 +7,18 @@ import coopmat as cm
 from coopmat import Role
 
 TARGETS = {
-    "V100": "sm_70", "A100": "sm_80", "A2": "sm_86", "Ada": "sm_89", "L40S": "sm_89",
-    "H100": "sm_90", "H200": "sm_90", "B200": "sm_100a", "MI300X": "gfx942", "W7900": "gfx1100",
-    "R9700-wave32": "gfx1201", "R9700-wave64": "gfx1201+wave64",
+    "V100": "sm_70",
+    "A100": "sm_80",
+    "A2": "sm_86",
+    "Ada": "sm_89",
+    "L40S": "sm_89",
+    "H100": "sm_90",
+    "H200": "sm_90",
+    "B200": "sm_100a",
+    "MI300X": "gfx942",
+    "W7900": "gfx1100",
+    "R9700-wave32": "gfx1201",
+    "R9700-wave64": "gfx1201+wave64",
 }
 
 
