@@ -64,7 +64,8 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     on_gpu = device.evidence == "hardware" and device.name.partition(":")[0] != "cpu"
     shrink = _SHRINK.get(device.evidence, 32) * (4 if quick else 1)
     possible = [case for case in cases(on_gpu) if case.dtype not in device.target.missing_types]
-    chosen = _select([case.shrunk(shrink) for case in (*possible, *attention.CASES)], only)
+    known: list[Any] = [*possible, *attention.CASES]
+    chosen = _select([case.shrunk(shrink) for case in known], only)
     lineup, facts = contenders.lineup(device)
     about = {"device": device.name, "description": device.description, "evidence": device.evidence}
     for name, fact in (about | facts).items():

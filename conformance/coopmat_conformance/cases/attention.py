@@ -98,10 +98,10 @@ def _lengths(rig: Rig) -> None:
 
 
 def _large(rig: Rig) -> None:
-    """Equal scores far past the range of f16 and of exp: the values' mean, which is exact."""
-    for cell in (200, 60_000):
-        q, k = np.full((1, 1, 3, 64), cell), np.full((1, 1, 2, 64), cell)
-        v = np.broadcast_to(np.array([[1], [3]]), k.shape)
+    """Equal scores far past the range of f16 and of exp: the values' mean, to one unit of f16."""
+    for cell, length in ((60_000, 2), (200, 128), (60_000, 128)):
+        q = k = np.full((1, 1, length, 64), cell)
+        v = np.broadcast_to(np.array([[1], [3]] * (length // 2)), k.shape)
         out = rig.output(q.shape, cm.f16)
         rig.attention(*(rig.input(x, cm.f16) for x in (q, k, v)), out=out)
         rig.expect(out, 2, 2.0**-9)

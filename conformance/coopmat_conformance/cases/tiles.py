@@ -119,7 +119,7 @@ def _softmax(rig: Rig) -> None:
 
 @cm.kernel
 def _powers(x: cm.Tensor, out: cm.Tensor) -> None:
-    for i in range(cm.thread_id(), len(x), cm.warp_size()):
+    for i in range(cm.thread_id(), x.shape[0], cm.warp_size()):
         out[i] = cm.fast_exp2(x[i])
 
 

@@ -153,13 +153,17 @@ class _Plan:
         )
         schedule = attention_plan.schedule(target, problem)
         tile, scale = schedule.tile, float(call.scale)
-        self.call, self.options = call, {"warps": schedule.warps, "stages": schedule.stages}
+        self.call = call
+        self.options: dict[str, Any] = {"warps": schedule.warps, "stages": schedule.stages}
         self.shares = attention_plan.shares(problem, tile)
         self.rows = q.shape[:3]
         self.most_blocks = min(target.max_grid[0], NARROW_LIMIT - 1)
         self.blocks = self.shares * problem.batch * cdiv(problem.queries, tile.m)
         # The largest score stays the largest only under a factor that is well above zero.
         scaled_first = call.bias is not None or not 2.0**-64 < scale < 2.0**64
+        # Fusing saves an instruction for each score, but the largest weight is then not quite 1,
+        # and is rounded like the rest. So it is kept for where arithmetic sets the pace.
+        worth_fusing = q.dtype is not f32 and problem.queries > 64 and problem.keys >= 128
         self.form = kernels.Form(
             tile,
             problem.value_size,
@@ -168,7 +172,7 @@ class _Plan:
             whole=(k.shape[3], v.shape[3]) == (problem.size, problem.value_size),
             dense=all(x.strides[2:] == (x.shape[3], 1) for x in (k, v)),
             scaled_first=scaled_first,
-            fused=not scaled_first and q.dtype is not f32 and scale * kernels.LOG2_E <= 1,
+            fused=worth_fusing and not scaled_first and scale * kernels.LOG2_E <= 1,
         )
 
     def outputs(self, out: Array, lse: Array | None, empty: Any) -> tuple[Array, Array | None]:

@@ -163,7 +163,10 @@ def _staged_types(
     stages, converted = (op.a, op.b), list(zip(product.dtypes, (spec.a, spec.b)))
     others = [used for x in walk.walk(op.body) if x is not product for used in walk.uses(x)]
     private = all(
-        stage.is_whole(view) and stage.memory not in others and stage.memory.dtype.bits <= to.bits
+        isinstance(view, ir.View)
+        and stage.is_whole(view)
+        and stage.memory not in others
+        and stage.memory.dtype.bits <= to.bits
         for stage, view, (_, to) in zip(stages, (product.a, product.b), converted)
     )
     size = sum(x.rows * x.cols * to.itemsize for x, (_, to) in zip(stages, converted)) * slots
