@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -25,15 +27,42 @@ class CellFunction:
         self.probes = any(isinstance(op, ops.Probe) for op in walk.walk(self._body))
         self.uses_position = not ids.isdisjoint({function.row.id, function.col.id})
 
-    def __call__(self, cells: Sequence[Expr], row: Expr, col: Expr) -> Expr:
+    def __call__(
+        self, cells: Sequence[Expr], row: Expr, col: Expr, wanted: Expr | None = None
+    ) -> Expr:
+        """Where `wanted` is false the result is dropped, and `_own_loads` are not made."""
         b, function, location = self._lowering, self._function, self._lowering.location
         for parameter, given in zip(
             (*function.cells, function.row, function.col), (*cells, row, col)
         ):
             b.bind(parameter, given)
-        b.lower(self._body)
+        for op in self._body:
+            if wanted is not None and isinstance(op, ops.Load) and op.out.id in self._own_loads:
+                guard = Value(-op.out.id - (1 << 32), op.guard.dtype)  # an id that nothing else has
+                b.bind(guard, b.get(op.guard) & wanted)
+                op = dataclasses.replace(op, guard=guard)
+            b.lower((op,))
         b.location = location
         return b.get(function.result)
+
+    @functools.cached_property
+    def _own_loads(self) -> set[int]:
+        """Loads by both row and column, whose values go only into arithmetic.
+
+        Such a load may be of the very cell that is being stored. Made for a cell that poses as
+        another, it would race with the thread that stores that one.
+        """
+        position = {self._function.row.id, self._function.col.id}
+        sources, found = {x: {x} for x in position}, set()
+        for op in walk.walk(self._body):
+            given = {x for used in walk.uses(op) for x in sources.get(used.id, ())}
+            if not isinstance(op, ops.Compute):
+                found -= given
+            if isinstance(op, ops.Load) and position <= given:
+                found.add(op.out.id)
+                given.add(op.out.id)
+            sources |= {result.id: given for result in walk.results(op)}
+        return found
 
     def joined(self, x: Expr, y: Expr) -> Expr:
         """A reduction's function of two cells, or of two vectors element by element."""

@@ -64,7 +64,12 @@ def map_cells(
 
 
 def apply(
-    b: Lowering, function: CellFunction, tiling: Tiling, given: list[Atoms], last: Sequence[Expr]
+    b: Lowering,
+    function: CellFunction,
+    tiling: Tiling,
+    given: list[Atoms],
+    last: Sequence[Expr],
+    storing: bool = False,
 ) -> Atoms:
     """`function` of each cell. Cells past `last` pose as it, so that indexing by them is safe."""
     positions, results = Positions(b, tiling), {}
@@ -76,7 +81,8 @@ def apply(
             row, col = (
                 map(b.min, at, last) if function.uses_position and not function.probes else at
             )
-            cells.append(function([atoms[corner][element] for atoms in given], row, col))
+            inside = (at[0] <= last[0]) & (at[1] <= last[1]) if storing else None
+            cells.append(function([atoms[corner][element] for atoms in given], row, col, inside))
         results[corner] = b.pick(cells)
     return results
 
@@ -108,7 +114,7 @@ def store(
     def write_out() -> None:
         atoms = read_atoms(b, fragment, known)
         if function:
-            atoms = apply(b, function, known, [atoms], [n - 1 for n in view.shape])
+            atoms = apply(b, function, known, [atoms], [n - 1 for n in view.shape], storing=True)
         atoms = {corner: atom.to(view.memory.dtype) for corner, atom in atoms.items()}
         final = tiling or known
         store_atoms(b, final, view, relayout(b, fragment.fragment, atoms, known, final))
