@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from coopmat import dtypes
@@ -81,7 +80,7 @@ def _leading(x: Array) -> Array:
 
 
 def _exponents(x: Array, dtype: DType) -> Array:
-    return np.where(x == 0, _NONE, np.maximum(_leading(x), ml_dtypes.finfo(dtype.numpy).minexp))
+    return np.where(x == 0, _NONE, np.maximum(_leading(x), 1 - dtype.bias))
 
 
 def _cut(x: Array, place: Array, direction: Callable[[Array], Array]) -> Array:

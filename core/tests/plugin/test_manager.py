@@ -14,7 +14,8 @@ ROW = GENERIC.mma[0]
 
 
 def table(**changes):
-    return cm.Target(**dict(GENERIC) | {"name": "mine"} | changes)
+    fields = {name: getattr(GENERIC, name) for name in cm.Target.model_fields}
+    return cm.Target(**fields | {"name": "mine"} | changes)
 
 
 def backend_of(make_table, **more):
