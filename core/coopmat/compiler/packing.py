@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from coopmat.dtypes import u8, u32
+from coopmat.dtypes import i32, u8, u32
 from coopmat.ir import Expr, Memory, ops
 
 if TYPE_CHECKING:
@@ -24,13 +24,16 @@ def load(
     b: Legalizer, memory: Memory, offset: Expr, width: int, guard: Expr, fill: Expr, count: Expr
 ) -> Expr:
     filler = fill.bitcast(u8).to(u32) & 15
-    if _in_whole_bytes(b, offset, width, count):
-        pairs = b.load(*b.unpacked(memory, offset), width // 2, guard, filler * 17, count >> 1).to(
-            u32
-        )
+    if _in_whole_bytes(b, offset, width, b.expr(width)):
+        ragged = not _in_whole_bytes(b, offset, width, count)
+        masks = guard, filler * 17, count + int(ragged) >> 1
+        pairs = b.load(*b.unpacked(memory, offset), width // 2, *masks).to(u32)
         codes = b.pick(
             [pairs & 15, pairs >> 4], [i // 2 + i % 2 * (width // 2) for i in range(width)]
         )
+        if ragged:  # the high half of the last byte may lie past the end
+            places = b.pick([b.expr(i, i32) for i in range(width)])
+            codes = b.select(places < b.max(b.min(count, width), 0).to(i32), codes, filler)
     else:
         cells = []
         for i in range(width):
