@@ -53,7 +53,8 @@ class CellFunction:
         another, it would race with the thread that stores that one.
         """
         position = {self._function.row.id, self._function.col.id}
-        sources, found = {x: {x} for x in position}, set()
+        sources = {x: {x} for x in position}
+        found: set[int] = set()
         for op in walk.walk(self._body):
             given = {x for used in walk.uses(op) for x in sources.get(used.id, ())}
             if not isinstance(op, ops.Compute):
