@@ -7,10 +7,12 @@ exist only until lowering.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import field
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, GetPydanticSchema, TypeAdapter
+from pydantic_core import core_schema, to_json
 
 from coopmat.dtypes import DType
 from coopmat.errors import Location
@@ -538,7 +540,28 @@ AnyOp = (
 )
 # fmt: on
 Op = Annotated[AnyOp, Field(discriminator="op")]
-Region = tuple[Op, ...]
+
+
+@functools.cache
+def _stored_ops() -> TypeAdapter[tuple[AnyOp, ...]]:
+    return TypeAdapter(tuple[Op, ...])
+
+
+def _region_schema(*_: Any) -> core_schema.CoreSchema:
+    # A region's ops were checked as they were made. Only JSON needs the schema of the whole union,
+    # and building that into every op that has a region would double the first compilation's time.
+    return core_schema.json_or_python_schema(
+        core_schema.no_info_plain_validator_function(
+            lambda stored: _stored_ops().validate_json(to_json(stored))
+        ),
+        core_schema.is_instance_schema(tuple),
+        serialization=core_schema.plain_serializer_function_ser_schema(
+            lambda region: _stored_ops().dump_python(region, mode="json")
+        ),
+    )
+
+
+Region = Annotated[tuple[AnyOp, ...], GetPydanticSchema(_region_schema)]
 # Fields above refer forward by this name. pydantic looks such a name up among the locals of
 # whoever first builds the op, so it must be one that no caller has.
 _RegionOfOps = Region
