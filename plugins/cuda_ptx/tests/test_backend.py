@@ -36,7 +36,7 @@ def test_the_large_f16_matmul_is_tuned():
         ("sm_89", cm.e4m3, 4096, True, None),
         ("sm_90a", cm.bf16, 8192, False, None),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_other_matmuls_assemble_without_a_warning_or_a_spill(arch, dtype, size, turned, epilogue):
     a, b = (cm.TensorSpec((size, size), dtype, (1, size) if t else None) for t in (False, turned))
