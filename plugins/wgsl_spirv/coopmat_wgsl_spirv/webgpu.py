@@ -32,7 +32,12 @@ def _adapters() -> list[Any]:
     ):
         return []
     import wgpu
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+    # Probing OpenGL makes Mesa's LLVM global in the process, and a library with an LLVM of its own,
+    # such as Triton, then crashes as it loads. It is too late if the user has started wgpu already.
+    with contextlib.suppress(RuntimeError):
+        set_instance_extras(backends=["Primary"])
     found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] != "OpenGL"]
     order = {"DiscreteGPU": 0, "CPU": 2}
     return sorted(found, key=lambda adapter: order.get(adapter.info["adapter_type"], 1))

@@ -1,5 +1,6 @@
 """The conformance suite on each driver, and its modules under the validators."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -51,6 +52,15 @@ def test_wgpu_conforms(open_driver):
     open_driver("webgpu:0")
 
     assert conform("webgpu:0")[1] > 250
+
+
+def test_listing_devices_leaves_triton_loadable(open_driver, need):
+    open_driver("webgpu:0")
+    need(importlib.util.find_spec("triton"), "Triton")
+
+    assert python("-c", "import coopmat; coopmat.devices(); import triton; print(1)").endswith(
+        "1\n"
+    )
 
 
 def test_dawns_subgroup_matrices_conform(open_driver):
