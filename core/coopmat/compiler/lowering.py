@@ -13,7 +13,7 @@ from typing import Any
 
 from coopmat import ir
 from coopmat.capability import MmaSpec, Target
-from coopmat.compiler import blocks, fragments, lines, matrix_moves
+from coopmat.compiler import blocks, fragments, lane_runs, lines, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
 from coopmat.compiler.homes import Home, Registers
@@ -401,7 +401,8 @@ class Lowering(Legalizer):
                 spec = self.spec(op)
                 tiling = Tiling.covering(spec.layout(Role.ACC), op.acc.rows, op.acc.cols)
                 with self.retiled(home(op.acc), tiling) as acc:
-                    self.execute(spec, home(op.a), home(op.b), acc, list(map(self.get, op.scales)))
+                    a, b = (lane_runs.in_steps(self, spec, home(x)) for x in (op.a, op.b))
+                    self.execute(spec, a, b, acc, list(map(self.get, op.scales)))
             case ops.Tiles():
                 hook("tiles", blocks.tiles, op=op)
             case ops.Pipeline():

@@ -13,7 +13,7 @@ import difflib
 from coopmat import dtypes
 from coopmat.capability import MmaSpec, Target
 from coopmat.capability.emulated import multiply_adds
-from coopmat.compiler import scaling
+from coopmat.compiler import lane_runs, scaling
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError, Location, UnsupportedError
 from coopmat.ir import Const, Fragment, Kernel, Operand, ops, walk
@@ -222,9 +222,8 @@ class Placement:
             self._require_warp_wide(fragment, "cm.execute", op)
             if fragment is not op.acc and op.a.cols % spec.k:  # its padding must be zeroed
                 self._read_out.add(fragment)
-            self._place(
-                fragment, Tiling.covering(spec.layout(fragment.role), fragment.rows, fragment.cols)
-            )
+            in_steps = Tiling.covering(spec.layout(fragment.role), *fragment.shape)
+            self._place(fragment, lane_runs.tiling(spec, fragment) or in_steps)
 
     def _spread(self, reached: list[Fragment]) -> None:
         for fragment in reached:

@@ -51,6 +51,7 @@ class _Printer:
         elif isinstance(item, Fragment):
             kind = f"fragment {item.role} {item.rows}x{item.cols} {item.dtype}"
             kind += f" for {item.instruction}" if item.instruction else ""
+            kind += " in runs" if item.k_order == "runs" else ""
         else:
             kind = _type(item)
         return f"{self.text(item)}: {kind}"

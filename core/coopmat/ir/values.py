@@ -100,6 +100,7 @@ class Fragment:
     cols: Positive
     dtype: DType
     instruction: str | None = None  # set if the user asked for that very row of the table
+    k_order: Literal["steps", "runs"] = "steps"  # of an operand; see `compiler.lane_runs`
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -84,20 +85,28 @@ class Fragment:
         stride: Any = None,
         order: str = "row",
         transport: str | None = None,
+        k_order: str = "steps",
     ) -> Fragment:
         """Loads from the corner of `view`, converting to `dtype`. Past its edge lies `fill`.
 
         Without `dtype`, an operand keeps the view's type, and an accumulator widens to f32, i32
         or f64. With `stride`, `view` is a flat buffer: see `Tensor.as_matrix`.
         With `transport="lanes"` each lane loads its own cells, where the target might have used
-        an instruction such as `ldmatrix`.
+        an instruction such as `ldmatrix`. With `k_order="runs"`, which a product's A and B must
+        share, a lane holds one run of k: that makes its loads from global memory wide.
         """
         if dtype is None and not isinstance(shape, MmaSpec):
             stored = view.dtype if isinstance(view, Tensor) else dtypes.f32
             dtype = dtypes.accumulator(stored) if role is Role.ACC else stored
-        return Fragment.empty(role, shape, dtype).reload(
-            view, fill, stride=stride, order=order, transport=transport
-        )
+        fragment = Fragment.empty(role, shape, dtype)._in_order(k_order)
+        return fragment.reload(view, fill, stride=stride, order=order, transport=transport)
+
+    def _in_order(self, k_order: Any) -> Fragment:
+        if k_order != "steps":
+            if k_order != "runs" or self.role is Role.ACC:
+                raise KernelError(f"k_order is 'steps', or for A and B 'runs', not {k_order!r}")
+            self.ir = dataclasses.replace(self.ir, k_order=k_order)
+        return self
 
     def reload(
         self,
@@ -138,7 +147,8 @@ class Fragment:
         """An empty fragment of the same extent."""
         same_role = role in (None, self.role)
         instruction = self.ir.instruction if same_role and dtype in (None, self.dtype) else None
-        return Fragment(role or self.role, *self.shape, dtype or self.dtype, instruction)
+        made = Fragment(role or self.role, *self.shape, dtype or self.dtype, instruction)
+        return made._in_order(self.ir.k_order) if same_role else made
 
     def fill(self, value: Any) -> None:
         current().emit(ops.FragmentFill, self.ir, cell_value(value, self.dtype))
@@ -246,6 +256,11 @@ def execute(
         raise KernelError(
             "cannot add the product of a {} and a {} fragment to a {} one".format(*shapes),
             hint="Make all three from the same cm.Shape.",
+        )
+    if a.ir.k_order != b.ir.k_order:
+        raise KernelError(
+            f"A holds k in {a.ir.k_order} and B in {b.ir.k_order}, but a product needs one order",
+            hint="Load both with the same k_order.",
         )
     of_a, of_b = checked(scales, scale_block, (a.dtype, b.dtype), "cm.execute")
     a = a.map(scaled_cell(of_a, 1), product_type(a.dtype, of_a[0].dtype)) if of_a else a

@@ -256,4 +256,4 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _type(fragment: Fragment) -> tuple[Any, ...]:
-    return fragment.role, fragment.shape, fragment.dtype
+    return fragment.role, fragment.shape, fragment.dtype, fragment.ir.k_order
