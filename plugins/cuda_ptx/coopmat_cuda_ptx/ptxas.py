@@ -38,7 +38,8 @@ def _run(*command: str | Path) -> subprocess.CompletedProcess[str]:
 
 @functools.cache
 def _knows(ptxas: Path) -> set[str]:
-    return set(re.findall(r"sm_\d+[af]?", _run(ptxas, "--help").stdout))
+    # The allowed values are in quotes. Its prose also names chips that it has dropped.
+    return set(re.findall(r"'(sm_\d+[af]?)'", _run(ptxas, "--help").stdout))
 
 
 def find(chip: str) -> Path:
