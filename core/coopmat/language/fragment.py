@@ -333,10 +333,14 @@ def require_accumulates(acc: Fragment, a: DType, b: DType) -> None:
 
 def arity(function: Callable[..., Any]) -> int:
     """How many positional arguments `function` cannot do without."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-in functions do not say, and are taken to be like `float`
+        return 1
     return sum(
         parameter.default is parameter.empty
         and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        for parameter in inspect.signature(function).parameters.values()
+        for parameter in parameters
     )
 
 

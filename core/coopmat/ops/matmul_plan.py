@@ -13,7 +13,7 @@ from coopmat.errors import ArgumentError
 from coopmat.language.loops import tile_count
 from coopmat.language.signature import ALIGNMENT, NARROW_LIMIT
 from coopmat.layout import Shape
-from coopmat.ops import kernels
+from coopmat.ops import epilogues, kernels
 from coopmat.ops.matmul_shapes import kernel_views
 from coopmat.ops.matmul_types import Types
 from coopmat.runtime.array import Array
@@ -86,6 +86,8 @@ class Plan:
         variant, arguments = self.specialise(given, epilogue)
         if shared and _is_read(given, arguments[sum(x is not None for x in given) :]):
             return False
+        if epilogue is not None:
+            epilogues.check_extents(variant, arguments, *self.views.out[0][-2:])
         variant.run(device, arguments, self.grid, stream)
         if epilogue is None:  # what an epilogue sees can change between calls
             self._repeat = variant.repeater(device, arguments, self.grid)
@@ -126,7 +128,7 @@ def is_aligned(array: Array) -> bool:
 def _factor(name: str, value: Any, dtype: DType) -> Any:
     if value is None:
         return None
-    if math.isfinite(value) and not dtype.min <= value <= dtype.max:
+    if math.isfinite(value) and not dtype.min <= float(value) <= dtype.max:
         raise ArgumentError(
             f"{name}={value} is out of the range of {dtype}, which it is applied in"
         )

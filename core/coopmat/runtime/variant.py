@@ -79,6 +79,13 @@ class Variant:
 
         return repeat
 
+    def value_of(self, operand: ir.Operand, given: list[Any]) -> Any:
+        """What a constant or a scalar param is in such a launch. None for anything else."""
+        if isinstance(operand, ir.Const):
+            return operand.number
+        pairs = zip(self.compiled.ir.params, self._params(given))
+        return next((x for param, x in pairs if getattr(param, "value", None) is operand), None)
+
     def _params(self, given: list[Any]) -> list[Any]:
         return [
             given[i] if part == "value"

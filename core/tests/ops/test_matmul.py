@@ -121,6 +121,20 @@ def test_an_epilogue_reads_the_arrays_that_it_can_see(device):
     testing.assert_within(found, expected, bound)
 
 
+def test_an_epilogue_may_test_an_index_before_it_uses_it(device):
+    a, short = np.ones((4, 4), np.float32), np.ones(3, np.float32)
+
+    found = cm.matmul(
+        a,
+        a,
+        alpha=np.float16(2),
+        device=device,
+        epilogue=lambda x, i, j: x + (short[j] if j < 3 else 0),
+    )
+
+    assert found.tolist() == [[9, 9, 9, 8]] * 4
+
+
 def test_an_epilogue_can_requantise(device):
     a = np.full((3, 4), 100, np.int8)
 
@@ -204,6 +218,7 @@ def test_torch_tensors_give_a_tensor(need):
 
 
 ONES = np.ones((4, 4), np.float32)
+SHORT, ONES_ROW = ONES[0, :3], ONES[:1]
 
 
 @pytest.mark.parametrize(
@@ -231,6 +246,16 @@ ONES = np.ones((4, 4), np.float32)
         ({"precision": "fast"}, cm.ArgumentError, "precision is"),
         ({"epilogue": lambda x, y: x}, cm.ArgumentError, "an epilogue is a function of"),
         ({"epilogue": lambda x: "text"}, cm.KernelError, "must return one number"),
+        (
+            {"epilogue": lambda x, i, j: x + SHORT[j]},
+            cm.ArgumentError,
+            "has 3, by each .* 4 columns",
+        ),
+        (
+            {"epilogue": lambda x, i, j: x * ONES_ROW[i, j]},
+            cm.ArgumentError,
+            "has 1, by each .* 4 rows",
+        ),
         ({"device": "cuda:99"}, cm.DeviceError, "(?i)driver|cuda:99"),
     ],
 )
