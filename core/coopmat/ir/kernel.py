@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError
 from coopmat.ir import printer, walk
+from coopmat.ir.node import node
 from coopmat.ir.ops import Region
-from coopmat.ir.values import Memory, Positive, Value, node
+from coopmat.ir.values import Memory, Positive, Value
 from coopmat.ir.verifier import verify
 from coopmat.layout import cdiv
 

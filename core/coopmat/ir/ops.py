@@ -16,8 +16,9 @@ from pydantic_core import core_schema, to_json
 
 from coopmat.dtypes import DType
 from coopmat.errors import Location
+from coopmat.ir.node import node
 from coopmat.ir.opcodes import Opcode
-from coopmat.ir.values import Fragment, Memory, Operand, Positive, Value, Variable, View, node
+from coopmat.ir.values import Fragment, Memory, Operand, Positive, Value, Variable, View
 from coopmat.layout import Layout
 
 AtomicKind = Literal["add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"]

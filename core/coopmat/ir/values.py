@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import field
-from typing import Annotated, Any, Literal, TypeVar, dataclass_transform
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field
-from pydantic.dataclasses import dataclass
+from pydantic import Field
 
 from coopmat import dtypes
 from coopmat.dtypes import DType
+from coopmat.ir.node import node
 from coopmat.layout import Role
 
-T = TypeVar("T")
 Positive = Annotated[int, Field(ge=1)]
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def node(cls: type[T]) -> type[T]:
-    """Makes a frozen, slotted pydantic dataclass. Its validator is built on first use."""
-    config = ConfigDict(defer_build=True, extra="forbid")
-    return dataclass(cls, frozen=True, slots=True, config=config)  # type: ignore[return-value]
 
 
 @node

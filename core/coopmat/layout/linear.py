@@ -73,7 +73,7 @@ class Layout(BaseModel):
     def _covers_its_matrix(self) -> Layout:
         rows, cols = self.shape
         steps = [basis for basis in self.lane_bases + self.element_bases if basis and any(basis)]
-        if len(steps) != (rows * cols).bit_length() - 1 or len(set(_span(steps))) != rows * cols:
+        if len(steps) != (rows * cols).bit_length() - 1 or not _independent(steps, cols):
             raise ValueError(f"these bases do not reach each cell of a {rows}x{cols} matrix once")
         return self
 
@@ -198,6 +198,17 @@ def _grown(layout: Layout, rows: int, cols: int) -> Layout:
 
 def _step(cell: Cell | None, basis: Cell | None) -> Cell | None:
     return cell and basis and (cell[0] ^ basis[0], cell[1] ^ basis[1])
+
+
+def _independent(bases: Sequence[Cell], cols: int) -> bool:
+    """Whether none is the XOR of some of the others."""
+    reduced: list[int] = []
+    for row, col in bases:
+        rest = row * cols + col
+        for earlier in reduced:
+            rest = min(rest, rest ^ earlier)
+        reduced.append(rest)
+    return all(reduced)
 
 
 def _span(bases: Sequence[Cell | None]) -> list[Cell | None]:
