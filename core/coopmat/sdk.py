@@ -21,6 +21,7 @@ from coopmat.language.signature import NARROW_LIMIT
 from coopmat.layout import Cell, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
 from coopmat.plugin import hookimpl
+from coopmat.runtime.cache import cached
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
 from coopmat.runtime.native import Owner, Parameters
@@ -70,6 +71,7 @@ __all__ = [
     "along",
     "batches",
     "blocks",
+    "cached",
     "conversions",
     "fragments",
     "hookimpl",

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Grid, Program
-from coopmat_cpu_llvm import machine, processors, workers
+from coopmat_cpu_llvm import launcher, machine, processors, workers
 from coopmat_cpu_llvm.emitter import HEADER
 
-# A function of this type releases the GIL while it runs.
-_Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-
 _PACKING = {cm.i32: "i4x", cm.u32: "I4x", cm.f32: "f4x", cm.i64: "q", cm.u64: "Q", cm.f64: "d"}
-_ERROR = HEADER.index("error")
 _CHUNKS_FOR_A_THREAD = 16
 
 
@@ -41,27 +38,26 @@ class Cpu(cm.Device):
 class _Program:
     def __init__(self, compiled: cm.Compiled, threads: int) -> None:
         self.threads = threads
+        self.launch = launcher.function()
         self.library = machine.link(compiled.binary, "run", "scratch_bytes")
-        self.run = _Run(self.library["run"])
+        self.run = self.library["run"]
         self.scratch_bytes = ctypes.c_int64.from_address(self.library["scratch_bytes"]).value
         params = compiled.ir.params
         codes = ["Q" if isinstance(p, ir.Memory) else _PACKING[p.value.dtype] for p in params]
-        self.packing = struct.Struct("=" + "q" * len(HEADER) + "".join(codes))
-        self.job_type = ctypes.c_int64 * (len(HEADER) + len(params))
+        self.words = len(HEADER) + len(params)
+        self.places = [len(HEADER) + i for i, p in enumerate(params) if isinstance(p, ir.Memory)]
+        before = len(launcher.FIELDS) + len(HEADER)
+        self.pack = struct.Struct(f"={before}q{''.join(codes)}{len(self.places)}q").pack
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
-        blocks, job = grid[0] * grid[1] * grid[2], self.job_type()
-        chunk = blocks // (self.threads * _CHUNKS_FOR_A_THREAD) or 1
+        self.bind(arguments, grid)(stream)
+
+    def bind(self, arguments: Sequence[Any], grid: Grid) -> Callable[..., object]:
+        blocks = grid[0] * grid[1] * grid[2]
+        helpers = min(blocks, self.threads) - 1
+        chunk = (blocks // (self.threads * _CHUNKS_FOR_A_THREAD) or 1) if helpers else blocks
+        fields = self.run, self.scratch_bytes, blocks, chunk, helpers, self.words
         values = [x.base if type(x) is cm.Array else x for x in arguments]
-        self.packing.pack_into(job, 0, 0, 0, 0, blocks, chunk, *grid, *values)
-
-        def work(waits: bool) -> None:
-            self.run(job, workers.scratch.reserve(self.scratch_bytes), waits)
-
-        if blocks == 1 or self.threads == 1:
-            work(False)
-        else:
-            workers.scratch.reserve(self.scratch_bytes)  # if this fails, no helper must have begun
-            workers.pool.run(work, min(blocks, self.threads) - 1)
-        if job[_ERROR]:
-            raise cm.DeviceError(ctypes.string_at(job[_ERROR]).decode())
+        return functools.partial(
+            self.launch, self.pack(*fields, 0, *grid, *values, *self.places), self
+        )

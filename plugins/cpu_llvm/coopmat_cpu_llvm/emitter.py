@@ -1,7 +1,7 @@
 """A lowered kernel as an LLVM module that threads can run side by side.
 
-`@run(job, scratch, waits)` takes blocks from the job until there are none left. A job is an array
-of 64-bit words: the fields of `HEADER`, then one for each param.
+`@run(job, scratch, first, end)` runs the blocks with those numbers. A job is an array of 64-bit
+words: the fields of `HEADER`, then one for each param. A failed assert puts its text in `error`.
 
 The threads of a block take turns on one core. If the kernel has barriers, a thread returns at each
 one and is resumed once all have arrived, so what it needs afterwards is kept in its frame.
@@ -16,7 +16,7 @@ from coopmat.sdk import LlvmEmitter, Typed, llvm_text
 from coopmat_cpu_llvm.nibbles import LOOK_UP
 from coopmat_cpu_llvm.processors import Processor
 
-HEADER = ("next", "done", "error", "blocks", "chunk", "grid0", "grid1", "grid2")
+HEADER = ("error", "grid0", "grid1", "grid2")
 
 _FORMATS = {cm.f64: "%.9g", cm.i64: "%lld", cm.u64: "%llu"}
 _FINISHED = -1
@@ -24,19 +24,12 @@ _FRAME_ALIGN = 64
 
 # `wake` is where a thread goes on from: 0 at first, then a barrier's number, and at last -1.
 _RUN = """
-define void @run(ptr %job, ptr %scratch, i64 %waits) #0 {{
+define void @run(ptr %job, ptr %scratch, i64 %first, i64 %end) #0 {{
 entry:
 {prologue}
-  br label %claim
-claim:
-  %first = atomicrmw add ptr %job.next, i64 %chunk monotonic
-  %left = sub i64 %blocks, %first
-  %some = icmp sgt i64 %left, 0
-  %count = call i64 @llvm.smin.i64(i64 %left, i64 %chunk)
-  %end = add i64 %first, %count
-  br i1 %some, label %block, label %wait
+  br label %block
 block:
-  %number = phi i64 [%first, %claim], [%following, %finished]
+  %number = phi i64 [%first, %entry], [%following, %finished]
   %block0 = urem i64 %number, %grid0
   %plane = udiv i64 %number, %grid0
   %block1 = urem i64 %plane, %grid1
@@ -64,23 +57,10 @@ rounded:
 finished:
   %following = add i64 %number, 1
   %more_blocks = icmp ult i64 %following, %end
-  br i1 %more_blocks, label %block, label %report
-report:
-  %before = atomicrmw add ptr %job.done, i64 %count release
-  br label %claim
-wait:
-  %done = load atomic i64, ptr %job.done acquire, align 8
-  %all_done = icmp eq i64 %done, %blocks
-  %helper = icmp eq i64 %waits, 0
-  %leaves = or i1 %all_done, %helper
-  br i1 %leaves, label %exit, label %yield
-yield:
-  %ignored = call i32 @{yields}()
-  br label %wait
+  br i1 %more_blocks, label %block, label %exit
 exit:
   ret void
 }}
-declare i32 @{yields}()
 """
 
 
@@ -147,7 +127,7 @@ class _Emitter(LlvmEmitter):
         prologue = []
         for position, (kind, name) in enumerate(fields):
             prologue.append(f"  %job.{name} = getelementptr i64, ptr %job, i64 {position}")
-            if name not in ("next", "done", "error"):
+            if name != "error":
                 prologue.append(f"  %{name} = load {kind}, ptr %job.{name}")
         for memory, offset in shared.items():
             pointer = self.values[memory.id] = Typed(
@@ -168,7 +148,6 @@ class _Emitter(LlvmEmitter):
         )
         f.lines[:0] = [f"  switch i32 %from, label %over [{cases}]", "begin:"]
         frame_bytes = cm.cdiv(self.frame_bytes, _FRAME_ALIGN) * _FRAME_ALIGN
-        f.globals["declare i64 @llvm.smin.i64(i64, i64)"] = None
         bits = self.processor.vector_bytes * 8
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         return "\n".join(
@@ -182,9 +161,6 @@ class _Emitter(LlvmEmitter):
                     arguments=", ".join(arguments),
                     frame_bytes=frame_bytes,
                     threads=kernel.threads,
-                    yields="SwitchToThread"
-                    if "windows" in self.processor.triple
-                    else "sched_yield",
                 ),
                 f"attributes #0 = {{ nounwind {widths} }}",
             ]
