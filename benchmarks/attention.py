@@ -83,14 +83,11 @@ def measure(case: Case, device: cm.Device, with_torch: bool, rounds: int) -> dic
     rms_errors: dict[str, float | None] = {}
     failures: dict[str, str] = {}
     for name, contender in ({OURS: _ours} | ({"torch": _torch} if with_torch else {})).items():
-        try:
+        with running.noting(failures, name):
             ready = contender(case, device, given)
             timing.sample(ready)
             result = ready.result().astype(np.float64)
             testing.assert_within(result, expected.out, expected.out_bound)
-        except Exception as error:  # a peer may raise anything for a case that it lacks
-            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-            continue
-        right[name] = ready
-        rms_errors[name] = float(np.sqrt(np.mean((result - expected.out) ** 2)))
+            right[name] = ready
+            rms_errors[name] = float(np.sqrt(np.mean((result - expected.out) ** 2)))
     return running.summary(case, timing.interleaved(right, rounds), rms_errors, failures)

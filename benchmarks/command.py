@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
+import math
 import os
 import sys
 import tempfile
@@ -14,9 +16,11 @@ import coopmat as cm
 from benchmarks import attention, compiling, contenders, running
 from benchmarks.cases import cases
 from benchmarks.contenders import OURS
+from benchmarks.sweep import measuring
 
 _SHRINK = {"hardware": 1, "software driver": 4}  # for anything else, 32
 _CASE_WIDTH = 31
+_WORST = 12  # cases that a sweep prints again at its end
 
 
 def main() -> None:
@@ -30,12 +34,19 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="smaller or fewer cases")
     parser.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
     parser.add_argument("--json", action="store_true", help="print JSON; the table goes to stderr")
+    parser.add_argument("--threads", metavar="T", help="the most that anyone uses on the CPU")
+    parser.add_argument("--sweep", type=int, metavar="N", help="N random cases, on the CPU")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     options = parser.parse_args()
+    if options.threads:
+        os.environ["COOPMAT_THREADS"] = options.threads
     output = sys.stdout
     if options.json:
         sys.stdout = sys.stderr
     try:
-        if options.target:
+        if options.sweep is not None:
+            results = sweep(cm.device(options.device), options.sweep, options.seed, options.only)
+        elif options.target:
             results = on_target(cm.target(options.target), options.quick, options.only)
         else:
             results = on_device(cm.device(options.device), options.quick, options.only)
@@ -66,10 +77,7 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     possible = [case for case in cases(on_gpu) if case.dtype not in device.target.missing_types]
     known: list[Any] = [*possible, *attention.CASES]
     chosen = _select([case.shrunk(shrink) for case in known], only)
-    lineup, facts = contenders.lineup(device)
-    about = {"device": device.name, "description": device.description, "evidence": device.evidence}
-    for name, fact in (about | facts).items():
-        print(f"{name}: {'; '.join(fact) if isinstance(fact, list) else fact}")
+    lineup, facts = _introduced(device)
     print("\nGFLOP/s and time of the best sample. The ratio is our speed over the best peer's.")
     _print_row("case", [*lineup, "ratio"], 22)
     rows = []
@@ -84,7 +92,41 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
         for name, failure in row["failures"].items():
             print(f"  {name} is not timed: {failure}")
         rows.append(row)
-    return {**about, **facts, "cases": rows}
+    return {**facts, "cases": rows}
+
+
+def _introduced(device: cm.Device) -> tuple[dict[str, contenders.Contender], dict[str, Any]]:
+    lineup, facts = contenders.lineup(device)
+    about = {"device": device.name, "description": device.description, "evidence": device.evidence}
+    for name, fact in (about | facts).items():
+        print(f"{name}: {'; '.join(fact) if isinstance(fact, list) else fact}")
+    return lineup, about | facts
+
+
+def sweep(device: cm.Device, count: int, seed: int, only: str) -> dict[str, Any]:
+    if device.name.partition(":")[0] != "cpu":
+        raise cm.ArgumentError(f"a sweep runs on the CPU, not on {device.name}")
+    if not importlib.util.find_spec("torchao"):
+        raise cm.ArgumentError("a sweep needs torch and torchao", hint="Run `make tools`.")
+    chosen = _select(measuring.drawn(count, seed), only)
+    facts = _introduced(device)[1]
+
+    def show(row: dict[str, Any]) -> None:
+        times = [f"{name} {x['seconds'] * 1e6:.1f} us" for name, x in row["figures"].items()]
+        notes = [f"{name} is not timed: {why}" for name, why in row["failures"].items()]
+        ratio = "-" if row["ratio"] is None else f"{row['ratio']:.2f}"
+        print(f"{ratio:>7}  {row['case']}: {', '.join(times + notes)}", flush=True)
+
+    print("\nOur speed over the best peer's, and the time of each one's best sample.")
+    rows = []
+    for case in chosen:
+        rows.append(measuring.measure(case, device))
+        show(rows[-1])
+    rows.sort(key=lambda row: row["ratio"] or math.inf)
+    print("\nThe worst:")
+    for row in rows[:_WORST]:
+        show(row)
+    return {**facts, "seed": seed, "cases": rows}
 
 
 def _speed(figure: dict[str, float] | None) -> str | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 import coopmat as cm
@@ -20,11 +22,11 @@ def measure(
     quick: dict[str, Ready] = {}
     samples: dict[str, list[float]] = {}
     for name, contender in contenders.items():
-        try:
+        checked = None
+        with noting(failures, name):
+            if name != OURS:
+                _refuse_if_hopeless(contender, case)
             checked = _checked(contender, exact, random, target if name == OURS else None)
-        except Exception as error:  # a peer may raise anything for a case that it lacks
-            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-            continue
         if checked:
             ready, seconds, rms_errors[name] = checked
             if seconds > timing.SLOW:
@@ -33,6 +35,22 @@ def measure(
                 quick[name] = ready
     samples |= timing.interleaved(quick, rounds)
     return summary(case, samples, rms_errors, failures)
+
+
+@contextlib.contextmanager
+def noting(failures: dict[str, str], name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a peer may raise anything for a case that it lacks
+        failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _refuse_if_hopeless(contender: Contender, case: Case) -> None:
+    small = case.shrunk(4)
+    probe = contender(Inputs(small, exact=False))
+    allowed = timing.VERY_SLOW * small.operations / case.operations
+    if probe and not probe.starts_slowly and timing.outlasts(probe.call, allowed):
+        raise TimeoutError(f"by a smaller case, a call would take over {timing.VERY_SLOW:g} s")
 
 
 def summary(
@@ -48,7 +66,7 @@ def summary(
             "median_seconds": statistics.median(times),
             "samples": len(times),
             "gflops": case.operations / min(times) / 1e9,
-            "rms_error": rms_errors[name],
+            "rms_error": rms_errors.get(name),
         }
         for name, times in samples.items()
     }
@@ -64,10 +82,8 @@ def _checked(
     first = contender(exact)
     if first is None:
         return None
-    seconds = timing.sample(first)  # whoever compiles or tunes does so here
+    timing.sample(first)  # whoever compiles or tunes does so here
     exact.check(first.result(), target)
-    if seconds > timing.VERY_SLOW and not first.starts_slowly:
-        return first, seconds, None
     ready = contender(random)
     assert ready
     timing.settle()

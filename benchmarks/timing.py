@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
+import timeit
+from collections.abc import Callable
 
 from benchmarks.contenders import Ready
 
-_SAMPLE = 0.003  # seconds of calls between two readings of the clock
-_WARM_UP = 0.02
-_TURN = 0.08
+_SAMPLES = 16  # in a turn, if the calls are short enough
+_TURN = 0.06  # seconds
 SLOW = 1.0  # a call that takes longer is made no more often than checking it needs
-VERY_SLOW = 5.0  # and this one is made once, on the exact inputs
+VERY_SLOW = 5.0  # and one that would take longer than this is not made
 
 
 def settle() -> None:
@@ -31,25 +32,32 @@ def sample(ready: Ready, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _turn(ready: Ready) -> list[float]:
+def outlasts(call: Callable[[], object], seconds: float) -> bool:
+    """Whether each of three calls takes longer than that."""
+    return all(timeit.timeit(call, number=1) > seconds for _ in range(3))
+
+
+def _turn(ready: Ready, seconds: float) -> list[float]:
     settle()
     # Warming up wakes the threads, brings the arrays back to the cache and sizes a sample.
-    calls, end = 1, time.perf_counter() + _WARM_UP
+    calls, end = 1, time.perf_counter() + seconds / 4
     while True:
-        calls = min(int(_SAMPLE / sample(ready, calls)) + 1, 4 * calls)
+        calls = min(int(seconds / _SAMPLES / sample(ready, calls)) + 1, 4 * calls)
         if time.perf_counter() > end:
             break
     samples: list[float] = []
-    while sum(samples) * calls < _TURN:
+    while sum(samples) * calls < seconds:
         samples.append(sample(ready, calls))
     return samples
 
 
-def interleaved(contenders: dict[str, Ready], rounds: int) -> dict[str, list[float]]:
+def interleaved(
+    contenders: dict[str, Ready], rounds: int, turn: float = _TURN
+) -> dict[str, list[float]]:
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for first in range(rounds):
         for position in range(len(names)):
             name = names[(first + position) % len(names)]
-            samples[name] += _turn(contenders[name])
+            samples[name] += _turn(contenders[name], turn)
     return samples

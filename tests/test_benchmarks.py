@@ -77,23 +77,26 @@ def test_a_wrong_result_is_reported_and_not_timed(wrong):
     assert row["ratio"] is None
 
 
-@pytest.mark.parametrize(("very_slow", "count"), [(100, 2), (0, 1)])
-def test_a_slow_peer_is_called_only_to_be_checked(monkeypatch, very_slow, count):
+@pytest.mark.parametrize(("very_slow", "count"), [(100, 2), (0, 0)])
+def test_a_slow_peer_is_called_only_to_be_checked_and_a_hopeless_one_never(
+    monkeypatch, very_slow, count
+):
     monkeypatch.setattr(timing, "SLOW", 0)
     monkeypatch.setattr(timing, "VERY_SLOW", very_slow)
     calls = []
 
     def counted(inputs):
         ready = contenders.numpy(inputs)
-        return dataclasses.replace(ready, call=lambda: calls.append(ready.call()))
+        return dataclasses.replace(ready, call=lambda: calls.append((inputs.case, ready.call())))
 
-    assert measure(SMALL, {"peer": counted})["figures"]["peer"]["samples"] == 1
-    assert len(calls) == count
+    row = measure(SMALL, {"peer": counted})
+    assert [x["samples"] for x in row["figures"].values()] == ([1] if count else [])
+    assert calls.count((SMALL, None)) == count
 
 
 def test_contenders_take_turns_at_going_first(monkeypatch):
     order = []
-    monkeypatch.setattr(timing, "_turn", lambda ready: [order.append(ready)])
+    monkeypatch.setattr(timing, "_turn", lambda ready, _: [order.append(ready)])
     timing.interleaved({name: name for name in "abc"}, rounds=3)
     assert "".join(order) == "abcbcacab"
 
