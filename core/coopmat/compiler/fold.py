@@ -7,6 +7,7 @@ change can then leave the loop, and the constant can become the offset of an add
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from coopmat.compiler.optimizer import Optimizer
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def evaluated(opcode: str, args: tuple[Const, ...], dtype: DType, width: int) -> Const | None:
     """The result on constants, unless it is a vector of differing elements."""
     with np.errstate(all="ignore"):
@@ -87,11 +89,10 @@ def _add(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
     if y.constant == 0:
         return x
     (x_rest, x_constant), (y_rest, y_constant) = b.split(x), b.split(y)
-    constant = b.expr(x_constant + y_constant, x.dtype)
     if y.constant is not None:
-        return x_rest + constant if x_constant else None
+        return x_rest + b.expr(x_constant + y_constant, x.dtype) if x_constant else None
     if x_constant or y_constant:
-        return (x_rest + y_rest) + constant
+        return (x_rest + y_rest) + b.expr(x_constant + y_constant, x.dtype)
     outer, inner = sorted((x, y), key=b.level)
     if b.level(outer) < b.level(inner) and (terms := b.operands(inner, "add")):
         steady, varying = sorted(terms, key=b.level)

@@ -60,10 +60,15 @@ class Optimizer(Builder):
 
     def split(self, item: Expr) -> tuple[Expr, int]:
         """An integer as the sum of a run-time part and a constant."""
-        if item.constant is not None:
-            return self.expr(0, item.dtype), item.constant
-        terms = self.operands(item, "add")
-        return (terms[0], terms[1].constant) if terms and terms[1].constant else (item, 0)
+        operand = item.operand
+        if isinstance(operand, Const):
+            return Expr(self, const(0, operand.dtype)), operand.number
+        definition = self._definitions.get(operand.id)
+        if definition and definition.opcode == "add":
+            rest, last = definition.args
+            if type(last) is Const and last.number:
+                return Expr(self, rest), last.number
+        return item, 0
 
     def element_source(self, vector: Operand, index: int) -> tuple[Operand, int]:
         """Where an element was picked from, if it was."""
@@ -125,12 +130,16 @@ class Optimizer(Builder):
     ) -> Expr:
         if opcode == "pick":
             return self._pick(args, picks)
-        constants = tuple(arg for arg in args if type(arg) is Const)
-        if len(constants) == len(args):
-            if result := fold.evaluated(opcode, constants, dtype, width):
+        first, last = args[0], args[-1]
+        if type(first) is Const and all(type(arg) is Const for arg in args):
+            if result := fold.evaluated(opcode, args, dtype, width):
                 return Expr(self, result)
-        elif opcode in opcodes.COMMUTATIVE:
-            args = tuple(sorted(args, key=lambda arg: getattr(arg, "id", 1 << 62)))
+        elif (
+            opcode in opcodes.COMMUTATIVE
+            and type(last) is Value
+            and (isinstance(first, Const) or first.id > last.id)
+        ):
+            args = last, first
         key = (opcode, args, dtype)
         if (known := self._numbered.get(key)) is not None:
             return known

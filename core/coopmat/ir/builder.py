@@ -18,6 +18,8 @@ from coopmat.ir.values import Const, Memory, Operand, Value, Variable, const
 
 MAX_OPS = 200_000
 
+_OPERANDS = (Value, Const)
+
 
 def _operator(opcode: Opcode, swap: bool = False) -> Callable[[Expr, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
@@ -135,6 +137,21 @@ def promote(a: DType, b: DType) -> DType:
     return dtypes.u64 if dtypes.u64 in (a, b) else dtypes.i64
 
 
+def _indices(a: Scalar, b: Scalar) -> tuple[Operand, Operand] | None:
+    """The operands of index arithmetic, which is most of a lowering and needs no promotion."""
+    if type(a) is not Expr:
+        return None
+    first = a.operand
+    dtype = first.dtype
+    if first.width > 1 or (dtype is not dtypes.i32 and dtype is not dtypes.i64):
+        return None
+    if type(b) is int:
+        return (first, const(b, dtype)) if dtype.min <= b <= dtype.max else None
+    if type(b) is Expr and b.operand.dtype is dtype and b.operand.width == 1:
+        return first, b.operand
+    return None
+
+
 class Builder:
     """Appends ops to the innermost open region.
 
@@ -192,7 +209,7 @@ class Builder:
 
     def expr(self, item: Scalar | Operand, dtype: DType | None = None, width: int = 1) -> Expr:
         """`item` as an `Expr`: converted to `dtype`, and a scalar repeated to `width`."""
-        if isinstance(item, Value | Const):
+        if isinstance(item, _OPERANDS):
             item = Expr(self, item)
         if not isinstance(item, Expr):
             natural = self.type_of(item)
@@ -242,6 +259,9 @@ class Builder:
 
     def apply(self, opcode: Opcode, *items: Scalar) -> Expr:
         """An elementwise opcode on anything numeric, promoted to one type and width."""
+        if len(items) == 2 and opcode not in opcodes.FLOAT_ONLY and (pair := _indices(*items)):
+            dtype = boolean if opcode in opcodes.COMPARISONS else pair[0].dtype
+            return self.compute(opcode, pair, dtype, 1)
         dtype = self.meet(*items)
         if dtype is not boolean or opcode not in opcodes.BITWISE:
             dtype = promote(dtype, dtype)

@@ -13,7 +13,7 @@ from coopmat.dtypes import DType
 from coopmat.errors import KernelError
 from coopmat.ir import printer, walk
 from coopmat.ir.node import node
-from coopmat.ir.ops import Region
+from coopmat.ir.ops import Compute, Region
 from coopmat.ir.values import Memory, Positive, Value
 from coopmat.ir.verifier import verify
 from coopmat.layout import cdiv
@@ -61,7 +61,7 @@ class Kernel:
         offsets: dict[Memory, int] = {}
         end = 0
         for op in walk.walk(self.body):
-            for used in walk.uses(op):
+            for used in () if type(op) is Compute else walk.uses(op):
                 if isinstance(used, Memory) and used.size is not None and used not in offsets:
                     offsets[used] = cdiv(end, used.align) * used.align
                     end = offsets[used] + used.size * used.dtype.itemsize

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from coopmat.ir.ops import AnyOp, Region, Scaling, Stage
+from coopmat.ir.ops import AnyOp, Compute, Region, Scaling, Stage
 from coopmat.ir.values import Fragment, Memory, Value, Variable, View
 
 Entity = Value | Variable | Memory | Fragment
@@ -25,10 +25,14 @@ def _operand_fields(kind: Any) -> tuple[str, ...]:
 
 def uses(op: AnyOp) -> list[Entity]:
     """Everything that `op` names outside its regions, whether it reads or writes it."""
+    if type(op) is Compute:  # as most are
+        return [arg for arg in op.args if type(arg) is Value]
     return _entities([getattr(op, name) for name in operand_fields(op)])
 
 
 def results(op: AnyOp) -> list[Entity]:
+    if type(op) is Compute:
+        return [op.out]
     return _entities([getattr(op, name) for name in op.traits.results])
 
 
@@ -46,7 +50,7 @@ def walk(region: Iterable[AnyOp]) -> Iterator[AnyOp]:
     """Every op in `region` and below it, in program order."""
     for op in region:
         yield op
-        for inner in regions(op):
+        for inner in () if type(op) is Compute else regions(op):
             yield from walk(inner)
 
 
