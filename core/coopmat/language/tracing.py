@@ -24,6 +24,7 @@ from coopmat.language.signature import (
     TensorType,
 )
 from coopmat.language.tensor import Tensor
+from coopmat.lock import exclusive
 
 
 class Binding(NamedTuple):
@@ -52,6 +53,7 @@ def require_source(function: FunctionType) -> source.FunctionNode:
     return node
 
 
+@exclusive
 def trace(
     function: FunctionType,
     types: dict[str, TensorType | ScalarType],

@@ -6,7 +6,6 @@ import difflib
 import functools
 import hashlib
 import importlib.metadata
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +16,7 @@ from coopmat import dtypes
 from coopmat.capability import Target
 from coopmat.errors import ArgumentError, CoopmatError, UnsupportedError
 from coopmat.layout import Role
+from coopmat.lock import exclusive
 from coopmat.plugin import generic
 from coopmat.plugin.hookspecs import API_VERSION, BackendHooks, PluginHooks
 
@@ -54,7 +54,6 @@ class Plugins:
         self.hooks = self.manager.hook
         self.broken: dict[str, str] = {}  # what went wrong, by the plugin's name
         self._backends: dict[str, Backend] = {}
-        self._lock = threading.RLock()
         self.manager.register(generic, "generic")
         for entry in sorted(importlib.metadata.entry_points(group="coopmat"), key=lambda e: e.name):
             taken = self.manager.has_plugin(entry.name)
@@ -82,6 +81,7 @@ class Plugins:
         _check_hook_names(self.manager, plugin, PluginHooks)
         self.manager.register(plugin, name)
 
+    @exclusive
     def gather(self, hook: str) -> list[str]:
         """The names that each plugin's `coopmat_targets` or `coopmat_devices` gives."""
         return list(dict.fromkeys(name for _, name in self._listed(hook)))
@@ -97,12 +97,12 @@ class Plugins:
                 self.broken[implementation.plugin_name] = _cause(error)
 
     def backend(self, name: str) -> Backend:
-        with self._lock:
-            if name not in self._backends:
-                self._backends[name] = self._new_backend(name)
-            return self._backends[name]
+        return self._backends.get(name) or self._open(name)
 
-    def _new_backend(self, name: str) -> Backend:
+    @exclusive
+    def _open(self, name: str) -> Backend:
+        if name in self._backends:  # another thread was first
+            return self._backends[name]
         plugin, implementation = self._claim(name)
         try:
             backend = Backend(implementation)
@@ -110,6 +110,7 @@ class Plugins:
                 raise _Broken(f"its table is named {backend.target.name!r}")
         except Exception as error:
             raise _blame(plugin, name, error) from error
+        self._backends[name] = backend
         return backend
 
     def _claim(self, name: str) -> tuple[str, object]:
@@ -199,9 +200,12 @@ def _manager(specs: type) -> pluggy.PluginManager:
     return manager
 
 
+_find_once = exclusive(functools.cache(Plugins))
+
+
 @functools.cache
 def plugins() -> Plugins:
-    return Plugins()
+    return _find_once()
 
 
 def backend(target: str | Target) -> Backend:

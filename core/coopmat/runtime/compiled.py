@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from coopmat import ir
 from coopmat.compiler.lowering import Lowered, lower
 from coopmat.errors import UnsupportedError
+from coopmat.lock import MadeOnce
 from coopmat.plugin import Backend
 from coopmat.runtime import cache
 
@@ -53,7 +53,7 @@ class Compiled:
     def __repr__(self) -> str:
         return f"<Compiled {self.ir.name} for {self.target}>"
 
-    @cached_property
+    @MadeOnce
     def lowered(self) -> ir.Kernel:
         """The IR that the emitter is given."""
         return self._lowered.kernel
@@ -84,7 +84,7 @@ class Compiled:
         figures = self._assembled[0] if self._assembled else {}
         return Report(**figures | {"shared_bytes": self.shared_bytes, "notes": self.notes})
 
-    @cached_property
+    @MadeOnce
     def _lowered(self) -> Lowered:
         return lower(self.ir, self.backend, self.stages)
 
@@ -92,7 +92,7 @@ class Compiled:
         plugin = type(self.backend.implementation).__module__.partition(".")[0]
         return [*parts, self.backend.fingerprint, *map(cache.code_digest, ("coopmat", plugin))]
 
-    @cached_property
+    @MadeOnce
     def _emitted(self) -> cache.Entry:
         def emit() -> cache.Entry:
             kernel = self.lowered
@@ -102,7 +102,7 @@ class Compiled:
 
         return cache.cached(self._key("source", self.ir.digest(), str(self.stages)), emit)
 
-    @cached_property
+    @MadeOnce
     def _assembled(self) -> tuple[Any, bytes] | None:
         def assemble() -> cache.Entry:
             binary: Binary = self.backend.hooks.coopmat_assemble(source=self.source)

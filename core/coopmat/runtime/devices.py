@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 import warnings
 from collections.abc import Iterable
 
 from coopmat.capability import Target
 from coopmat.errors import ArgumentError, DeviceError, UnsupportedError
+from coopmat.lock import exclusive
 from coopmat.plugin import plugins
 from coopmat.runtime.array import Array
 from coopmat.runtime.device import Device
 from coopmat.runtime.simulator import CheckingDevice, Simulator
 
 _opened: dict[str, Device] = {}
-_lock = threading.RLock()
 
 
 def device(name: str | Device | None = None, bit_exact: bool = False) -> Device:
@@ -35,11 +34,14 @@ def device(name: str | Device | None = None, bit_exact: bool = False) -> Device:
         name = os.environ.get("COOPMAT_DEVICE") or _default_name()
     if not isinstance(name, str):
         raise ArgumentError(f"a device is a name such as 'cpu', or a cm.Device, not {name!r}")
+    return _opened.get(name) or _open_once(name)
+
+
+@exclusive
+def _open_once(name: str) -> Device:
     if name not in _opened:
-        with _lock:
-            if name not in _opened:
-                found = _open(name)
-                _opened[name] = _opened.setdefault(found.name, found)  # "cuda" is "cuda:0"
+        found = _open(name)
+        _opened[name] = _opened.setdefault(found.name, found)  # "cuda" is "cuda:0"
     return _opened[name]
 
 
