@@ -20,12 +20,14 @@ from coopmat.errors import Location
 from coopmat.language.signature import NARROW_LIMIT
 from coopmat.layout import Cell, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
+from coopmat.lock import exclusive
 from coopmat.plugin import hookimpl
 from coopmat.runtime.cache import cached
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
 from coopmat.runtime.native import Owner, Parameters
 from coopmat.runtime.simulator import CheckingDevice
+from coopmat.runtime.streams import OnStream
 from coopmat.sim.engine import Engine, Grid, batches
 from coopmat.sim.flow import Scheduler, meeting_points
 from coopmat.sim.launch import Launch, origins, shared_cell
@@ -52,6 +54,7 @@ __all__ = [
     "Location",
     "Lowering",
     "MatmulProblem",
+    "OnStream",
     "Opaque",
     "Optimizer",
     "Owner",
@@ -73,6 +76,7 @@ __all__ = [
     "blocks",
     "cached",
     "conversions",
+    "exclusive",
     "fragments",
     "hookimpl",
     "lane_step",

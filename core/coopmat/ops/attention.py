@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -190,8 +191,9 @@ class _Plan:
 
     def run(self, out: Array, lse: Array | None, device: Device, stream: Any) -> None:
         out, lse = self.call.by_rows(out), self.call.by_rows(lse)
-        parts = self.outputs(out, lse, device.empty)
         where: dict[str, Any] = {"device": device, "stream": stream}
+        scratch = functools.partial(results.scratch, self.call.inputs, **where)
+        parts = self.outputs(out, lse, scratch)
         grid = min(self.blocks, self.most_blocks)
         kernels.attend.launch(*self.arguments(*parts), grid=grid, **(self.options | where))
         if self.shares > 1:
@@ -237,7 +239,7 @@ class Attention:
             out = finish()
         elif any(map(call.out.overlaps, call.inputs)):
             require_writable("out", call.out)
-            apart = results.empty_beside(call.out, call.shape, call.out.dtype)
+            apart = results.scratch(call.inputs, call.shape, call.out.dtype, chosen, stream)
             plan.run(apart, lse, chosen, stream)
             results.copy(apart, call.out, chosen, stream)
         else:

@@ -149,7 +149,8 @@ class Matmul:
             call.run(result, types, chosen, stream)
             return finish()
         if not call.run(call.out, types, chosen, stream):
-            apart = results.empty_beside(call.out, call.shape, call.out.dtype)
+            beside = call.a, call.b, call.out
+            apart = results.scratch(beside, call.shape, call.out.dtype, chosen, stream)
             call.run(apart, types, chosen, stream)
             results.copy(apart, call.out, chosen, stream)
         return out

@@ -14,18 +14,23 @@ from coopmat.layout import cdiv
 from coopmat.ops import quant_kernels, results
 from coopmat.ops.quant_formats import Format
 from coopmat.runtime import devices
-from coopmat.runtime.array import Array, row_major
+from coopmat.runtime.array import Array, paired, row_major
 
 
 def as_bytes(name: str, given: Any, typed: DType | None) -> Array:
-    """`given`, which holds u8 or else codes of the type `typed`."""
+    """`given`, which holds u8 or else codes of the type `typed`, packed if they have 4 bits."""
     array = Array.of(given)
-    if array.dtype not in (u8, typed) or array.packed or not array.ndim:
+    whole = array.strides[-1:] == (1,) and not any(
+        n % 2 for n in (array.shape[-1], *array.strides[:-1])
+    )
+    if array.packed and array.dtype is typed and whole:
+        array = paired(array)
+    if array.dtype not in (u8, typed) or array.dtype.bits == 4 or not array.ndim:
         kinds = f"u8 or {typed}" if typed else "u8"
         raise ArgumentError(
             f"{name} must be an array of {kinds} with an axis or more, not {array!r}"
         )
-    return replace(array, dtype=u8)
+    return replace(array, dtype=u8, owner=array.kept_owner())
 
 
 def joined_blocks(data: Array, form: Format) -> Array:

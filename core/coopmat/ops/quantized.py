@@ -56,7 +56,7 @@ class Quantized:
         if scale_layout not in ("plain", "swizzled"):
             raise ArgumentError(f"scale_layout is 'plain' or 'swizzled', not {scale_layout!r}")
         overall = quant_parts.multiplier(format, form, global_scale, global_divisor)
-        codes = quant_parts.as_bytes("data", data, form.element if form.per_byte == 1 else None)
+        codes = quant_parts.as_bytes("data", data, form.element)
         factors = quant_parts.as_bytes("scales", scales, form.scale)
         if codes.on_host != factors.on_host or not (
             codes.on_host or codes.device is factors.device

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,12 @@ from coopmat.errors import ArgumentError
 from coopmat.language.loops import tile_count
 from coopmat.ops import kernels
 from coopmat.plugin import plugins
+from coopmat.runtime import streams
 from coopmat.runtime.array import Array, is_array
-from coopmat.runtime.device import Device
+from coopmat.runtime.device import Accelerator, Device
+from coopmat.runtime.variant import note_written
+
+_SHARING_ALIGNMENT = 64  # JAX copies a host array that has less
 
 
 def given_output(out: Any, shape: tuple[int, ...], dtype: DType | None) -> Array:
@@ -28,7 +32,30 @@ def given_output(out: Any, shape: tuple[int, ...], dtype: DType | None) -> Array
     return array
 
 
-def empty_beside(array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+def scratch(
+    beside: Sequence[Array], shape: tuple[int, ...], dtype: DType, device: Device, stream: Any
+) -> Array:
+    """A temporary for launches on `device` that are given `stream` and the arrays `beside`.
+
+    Drop it once they are queued. Where the driver allows, neither making nor dropping it waits,
+    and both can be captured in a graph.
+    """
+    if not isinstance(device, Accelerator):
+        return device.empty(shape, dtype)
+    for array in beside:
+        current = streams.current(array)
+        if array.library is None or current is None or not device.reaches(array.device):
+            continue
+        if stream is None or device.stream_handle(stream) == current:
+            made = array.library.scratch(array.owner, shape, dtype)
+            if made is None:
+                made = device.scratch(shape, dtype, current)
+                made.library = streams.OnStream(current)
+            return made
+    return device.scratch(shape, dtype, stream)
+
+
+def _empty_beside(array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """A new array in the same memory as `array`."""
     new = (
         array.device.empty(shape, dtype)
@@ -39,31 +66,36 @@ def empty_beside(array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     return new
 
 
+def _aligned(shape: tuple[int, ...], dtype: DType) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _SHARING_ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _SHARING_ALIGNMENT
+    return Array.of_numpy(room[start : start + size].view(dtype.numpy).reshape(shape))
+
+
 def new_output(
     given: Any, like: Array, shape: tuple[int, ...], dtype: DType
 ) -> tuple[Array, Callable[[], Any]]:
     """An array to write to, and what gives it as the same kind of array as `given` afterwards."""
-    if (
-        type(given) is not np.ndarray
-        and hasattr(given, "new_empty")
-        and (torch := sys.modules.get("torch"))
-    ):
-        if not hasattr(torch, dtype.numpy_name):
-            raise ArgumentError(f"torch has no type for a result of {dtype}")
-        tensor = given.new_empty(shape, dtype=getattr(torch, dtype.numpy_name))
-        return Array.of(tensor), lambda: tensor
-    if like.foreign:
+    theirs = type(given) is not np.ndarray and not isinstance(given, Array)
+    library = like.library if theirs else None
+    made = library.empty(given, shape, dtype) if library else None
+    if made is None and theirs and like.foreign and not (library and library.immutable):
         made = plugins().hooks.coopmat_empty_like(item=given, shape=shape, dtype=dtype)
-        if made is not None:
-            return Array.of(made), lambda: made
-    array = empty_beside(like, shape, dtype)
+    if made is not None:
+        return Array.of(made), lambda: made
+    array = _aligned(shape, dtype) if library and like.on_host else None
+    array = _empty_beside(like, shape, dtype) if array is None else array
 
     def finish() -> Any:
         array.blank = False
+        if library and (adopted := library.adopt(given, array)) is not None:
+            return adopted
+        if not isinstance(given, np.ndarray) and hasattr(given, "__array_namespace__"):
+            space = given.__array_namespace__()
+            return space.asarray(array.owner) if array.on_host else space.from_dlpack(array)
         if like.device:
             return array
-        if not isinstance(given, np.ndarray) and hasattr(given, "__array_namespace__"):
-            return given.__array_namespace__().asarray(array.owner)
         return array.owner if shape else array.owner[()]
 
     return array, finish
@@ -71,6 +103,7 @@ def new_output(
 
 def copy(source: Array, out: Array, device: Device, stream: Any) -> None:
     if out.on_host and not out.packed:
+        note_written(out)
         np.copyto(out.numpy() if out.original is None else out.original, source.numpy())
     else:
         source, out = source[None], out[None]  # the kernel needs at least one axis

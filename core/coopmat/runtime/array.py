@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
+from coopmat.interop import library as libraries
+from coopmat.interop.library import Library
 from coopmat.language.signature import ALIGNMENT
 from coopmat.plugin.manager import Plugins, plugins
 from coopmat.runtime import dlpack
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from coopmat.runtime.device import Device
 
 _NUMPY_TYPES: dict[Any, DType] = {}
+_READERS: dict[type, Callable[[Any], Array]] = {}  # for the classes of the libraries that we know
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -37,7 +40,7 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(stride // itemsize for stride in strides)
 
 
@@ -64,8 +67,12 @@ def is_array(item: Any) -> bool:
 
 def _reader(item: Any) -> Callable[[Any], Array] | None:
     """What reads `item`, if it is another library's array."""
-    if hasattr(type(item), "__dlpack__"):
-        return _of_dlpack
+    kind = type(item)
+    if kind in _READERS:
+        return _READERS[kind]
+    if hasattr(kind, "__dlpack__"):
+        known = libraries.reader(item)
+        return _READERS.setdefault(kind, known) if known else of_dlpack
     for attribute, read in _protocols(plugins()):
         if hasattr(item, attribute) and not isinstance(item, type):
             return read
@@ -89,14 +96,17 @@ class Array:
     device: Device | None = None
     on_host: bool = True
     writable: bool = True
-    foreign: bool = False  # another library will use it next, and cannot know of our work
+    foreign: bool = False  # it is another library's, and on a device
     blank: bool = False  # what it holds does not matter yet
     original: NDArray[Any] | None = None  # the irregular host array that it is a copy of
     packed: bool = False  # two values share a byte; the shape and strides still count values
+    library: Library | None = None  # whose it is, if we know more of that library than its protocol
 
     @staticmethod
     def of(item: Any) -> Array:
         """Any array, shared and not copied. Lists and the like are converted by NumPy."""
+        if read := _READERS.get(type(item)):
+            return read(item)
         if isinstance(item, np.ndarray):
             return Array.of_numpy(item)
         if isinstance(item, Array):
@@ -127,7 +137,7 @@ class Array:
         if not (flags.aligned and array.dtype.isnative):
             copy = Array.of_numpy(np.array(array, dtype.numpy))
             return replace(copy, original=array, writable=flags.writeable)
-        strides = _in_elements(array.strides, size)
+        strides = in_elements(array.strides, size)
         # A broadcast array warns if it is asked whether it is writable, but not by this route.
         address, read_only = array.__array_interface__["data"]
         return Array(address, array.shape, strides, dtype, array, device, True, not read_only)
@@ -153,7 +163,7 @@ class Array:
         return (
             self.shape, self.strides, self.dtype, self.address % ALIGNMENT, self.device,
             self.on_host, self.writable, self.foreign, self.packed, self.original is None,
-            type(self.owner),
+            type(self.owner), self.library,
         )
         # fmt: on
 
@@ -186,8 +196,15 @@ class Array:
 
     def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0) -> Array:
         """The same memory, from `skip` elements on, under another shape."""
-        address = self.address + skip * self.bits // 8
-        return replace(self, address=address, shape=shape, strides=strides)
+        return Array(
+            self.address + skip * self.bits // 8, shape, strides, self.dtype, self.owner,
+            self.device, self.on_host, self.writable, self.foreign, self.blank, self.original,
+            self.packed, self.library,
+        )  # fmt: skip
+
+    def kept_owner(self) -> Any:
+        """An `owner` for an array that outlives the call which it was given to."""
+        return self.library.keep(self.owner) if self.library else self.owner
 
     def __getitem__(self, key: Any) -> Array:
         """A view, by integers, slices, `None` and `...`."""
@@ -229,7 +246,7 @@ class Array:
             return np.empty(self.shape, self.dtype.numpy)
         if self.on_host:
             memory: Any = (ctypes.c_uint8 * self.span_bytes).from_address(self.base)
-            memory.owner = self.owner
+            memory.owner = self.kept_owner()
             return self.over(memory if self.writable else memoryview(memory).toreadonly())
         buffer = np.empty(self.span_bytes, np.uint8)
         self.device.download(buffer.ctypes.data, self.base, buffer.size)  # type: ignore[union-attr]
@@ -237,6 +254,33 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        place = dlpack.HOST if self.on_host else self.device and self.device.dlpack_device
+        if not place or isinstance(self.owner, TensorSpec):
+            raise BufferError(f"DLPack cannot name the memory of {self!r}: copy it with .numpy()")
+        return place
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Shares it, once the work on its device has ended. With `stream=-1`, it does not wait."""
+        own = self.__dlpack_device__()
+        wanted = own if dl_device is None else tuple(dl_device)
+        if copy or wanted != own:
+            if copy is False or wanted != dlpack.HOST or self.packed:
+                raise BufferError(f"{self!r} is shared in place, or copied to the host unpacked")
+            return Array.of_numpy(np.array(self.numpy())).__dlpack__(max_version=max_version)
+        if self.device and not self.on_host and stream != -1:
+            self.device.synchronize()
+        x = paired(self) if self.packed else self
+        layout = x.address, x.shape, x.strides, self.dtype, own, x.writable, x.kept_owner()
+        return dlpack.write(dlpack.Exported(*layout, self.packed, self.packed), max_version)
 
 
 def packed(array: Any, dtype: DType) -> Array:
@@ -251,18 +295,38 @@ def packed(array: Any, dtype: DType) -> Array:
             "the bytes of a packed array must be contiguous along its last axis",
             hint="Pack first, then take .T.",
         )
-    shape, strides = (
-        (*data.shape[:-1], 2 * data.shape[-1]),
-        (*(2 * s for s in data.strides[:-1]), 1),
-    )
-    return replace(data, shape=shape, strides=strides, dtype=element, packed=True)
+    return unpaired(replace(data, dtype=element, owner=data.kept_owner()), data.ndim - 1)
 
 
-def _of_dlpack(item: Any) -> Array:
-    address, shape, strides, dtype, place, writable, capsule = dlpack.read(item)
-    array = Array(
-        address, shape, strides or row_major(shape), dtype, (item, capsule), writable=writable
-    )
+def unpaired(pairs: Array, axis: int | None = None) -> Array:
+    """An array of bytes as the values in them. By default they run along its contiguous axis."""
+    if axis is None:
+        axes = [i for i, n in enumerate(pairs.shape) if n <= 1]
+        axes += [i for i, stride in enumerate(pairs.strides) if stride == 1]
+        if not axes:
+            raise ArgumentError(f"an array of {pairs.dtype} pairs needs a contiguous axis")
+        axis = axes[-1]
+    shape = tuple(2 * n if i == axis else n for i, n in enumerate(pairs.shape))
+    strides = tuple(1 if i == axis else 2 * stride for i, stride in enumerate(pairs.strides))
+    return replace(pairs, shape=shape, strides=strides, packed=True)
+
+
+def paired(values: Array) -> Array:
+    """The bytes of a packed array, as u8."""
+    odd = [i for i, stride in enumerate(values.strides) if stride % 2]
+    if len(odd) != 1 or values.strides[odd[0]] != 1 or values.shape[odd[0]] % 2:
+        raise BufferError(f"{values!r} with strides {values.strides} is not made of whole bytes")
+    shape = tuple(n // 2 if i in odd else n for i, n in enumerate(values.shape))
+    strides = tuple(1 if i in odd else stride // 2 for i, stride in enumerate(values.strides))
+    return replace(values, shape=shape, strides=strides, dtype=dtypes.u8, packed=False)
+
+
+def of_dlpack(item: Any) -> Array:
+    address, shape, strides, dtype, place, writable, owner, is_packed, pairs = dlpack.read(item)
+    array = Array(address, shape, strides or row_major(shape), dtype, owner, writable=writable)
+    array.packed = is_packed
+    if pairs:
+        array = unpaired(array)
     if place[0] in dlpack.HOST_TYPES:
         return Array.of_numpy(array.numpy()) if address % dtype.itemsize else array
     from coopmat.runtime.devices import holder  # devices make arrays, so it imports this module

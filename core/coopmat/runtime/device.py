@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class Program(Protocol):
 
         `arguments` follow the kernel's params: an `Array` on this device for each `Memory`,
         whose element 0 is at `Array.base`, and a Python number for each scalar. No extent of
-        `grid` is 0. `stream` is what the user passed, None by default.
+        `grid` is 0. `stream` is what the user passed. If they passed none, it is the handle of
+        the current stream of an array's library, or else None.
         """
 
 
@@ -40,6 +42,7 @@ class Device(abc.ABC):
     evidence: Evidence
     description: str = ""
     workers: int | None = None  # how many blocks it runs side by side, if it knows
+    dlpack_device: tuple[int, int] | None = None  # DLPack's type and index for its own memory
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
@@ -68,6 +71,15 @@ class Device(abc.ABC):
 class Accelerator(Device):
     """A device with memory of its own. Host arrays are copied to it and back."""
 
+    default_stream: Any = None  # what None stands for in a launch
+    # Attributes that its arrays have, such as a vendor's array protocol, and what gives each.
+    array_protocols: ClassVar[Mapping[str, Callable[[Array], Any]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        # `Array.__getattr__` would do, but it slows down the reading of every other attribute.
+        for name in cls.array_protocols:
+            setattr(Array, name, property(functools.partial(_exported, name)))
+
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, object]:
         """The address of `size` > 0 new bytes, aligned to 256, and an object that owns them.
@@ -83,9 +95,34 @@ class Accelerator(Device):
     def download(self, host_address: int, address: int, size: int) -> None:
         """Copies to the host, after all work on the device has ended."""
 
+    def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
+        """As `allocate`, for bytes that only work on `stream` uses. Neither end need wait."""
+        return self.allocate(size)
+
+    def stream_handle(self, stream: Any) -> Any:
+        """What is equal for all the ways to name one stream: an integer, if libraries share it."""
+        return stream
+
+    def order(self, first: Any, then: Any) -> None:
+        """Makes later work on the stream `then` wait for the work so far on `first`."""
+        self.synchronize(first)
+
+    def hold(self, stream: Any, owners: object) -> None:
+        """Keeps `owners` alive until the work so far on `stream` has ended."""
+        self.synchronize(stream)
+
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+        return self._array_in(self.allocate, shape, dtype)
+
+    def scratch(self, shape: Sequence[int], dtype: Any, stream: Any) -> Array:
+        """A temporary for work on `stream`. Drop it once that work is queued."""
+        return self._array_in(functools.partial(self.allocate_on, stream), shape, dtype)
+
+    def _array_in(
+        self, allocate: Callable[[int], tuple[int, object]], shape: int | Sequence[int], dtype: Any
+    ) -> Array:
         sizes, element = extents(shape), dtypes.as_dtype(dtype)
-        address, owner = self.allocate(max(math.prod(sizes) * element.itemsize, 1))
+        address, owner = allocate(max(math.prod(sizes) * element.itemsize, 1))
         return Array(address, sizes, row_major(sizes), element, owner, self, on_host=False)
 
     def array(self, values: Any) -> Array:
@@ -94,3 +131,10 @@ class Accelerator(Device):
         if host.size:
             self.upload(copy.address, host.address, host.span_bytes)
         return copy
+
+
+def _exported(name: str, array: Array) -> Any:
+    device = array.device
+    if array.on_host or not isinstance(device, Accelerator) or name not in device.array_protocols:
+        raise AttributeError(f"{array!r} has no {name}")
+    return device.array_protocols[name](array)

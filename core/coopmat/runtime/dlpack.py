@@ -1,23 +1,38 @@
-"""Reads another library's array through DLPack, without a copy.
+"""Shares arrays through DLPack, in both directions, without a copy.
 
-NumPy could do this for host memory, but not for a GPU's, nor for bf16 and narrower types.
+NumPy does this for host memory, but not for a GPU's, nor for bf16 and narrower types.
 """
 
 from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 
+HOST = (1, 0)
 HOST_TYPES = (1, 3, 11)  # plain and pinned host memory
 
-_PLAIN_CODES = {0: "i", 1: "u", 2: "f", 4: "bf"}
-_NAMED_CODES = {6: "bool", 10: "e4m3", 11: "e4m3fnuz", 12: "e5m2", 13: "e5m2fnuz", 14: "e8m0"}
-_READ_ONLY = 1
+_NAMES = {
+    0: "i4 i8 i16 i32 i64", 1: "u4 u8 u16 u32 u64", 2: "f16 f32 f64", 4: "bf16", 6: "bool",
+    10: "e4m3", 11: "e4m3fnuz", 12: "e5m2", 13: "e5m2fnuz", 14: "e8m0",
+    15: "e2m3", 16: "e3m2", 17: "e2m1",
+}  # fmt: skip
+# DLPack's code and bits for each type.
+_CODES = {
+    dtype: (code, 8 if dtype is dtypes.boolean else dtype.bits)
+    for code, names in _NAMES.items()
+    for dtype in map(dtypes.BY_NAME.__getitem__, names.split())
+}
+_TYPES = {code: dtype for dtype, code in _CODES.items()}
+_CODES[dtypes.tf32] = _CODES[dtypes.f32]
+_READ_ONLY, _PADDED = 1, 4  # flags; without the second, values narrower than a byte share bytes
 
 
 class _Tensor(ctypes.Structure):
@@ -59,7 +74,17 @@ class Exported(NamedTuple):
     dtype: DType
     device: tuple[int, int]
     writable: bool
-    capsule: object  # it is never consumed, so the memory stays valid for as long as it lives
+    owner: object  # a capsule that we read is never consumed, so it keeps the memory valid
+    packed: bool  # two values share a byte
+    paired: bool  # and the shape and strides count those bytes
+
+
+def _opened(capsule: object) -> tuple[_Tensor, _Versioned | None]:
+    name = _name_of(capsule)
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_pointer_of(capsule, name))
+        return managed.tensor, managed
+    return _Tensor.from_address(_pointer_of(capsule, name)), None
 
 
 def read(array: Any) -> Exported:
@@ -72,22 +97,45 @@ def read(array: Any) -> Exported:
         raise ArgumentError(
             f"a {type(array).__name__} refuses to share its memory: {error}"
         ) from error
-    name = _name_of(capsule)
-    if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_pointer_of(capsule, name))
-        tensor, writable = managed.tensor, not managed.flags & _READ_ONLY
-    else:
-        tensor, writable = _Tensor.from_address(_pointer_of(capsule, name)), True
-    type_name = _NAMED_CODES.get(tensor.code) or f"{_PLAIN_CODES.get(tensor.code)}{tensor.bits}"
-    if type_name not in dtypes.BY_NAME or tensor.lanes != 1 or tensor.bits < 8:
-        raise ArgumentError(f"coopmat has no element type {getattr(array, 'dtype', type_name)}")
+    tensor, managed = _opened(capsule)
+    flags, code = managed.flags if managed else 0, (tensor.code, tensor.bits)
+    packed = tensor.bits < 8 and not flags & _PADDED
+    if code not in _TYPES or (packed and tensor.bits != 4) or not 1 <= tensor.lanes <= 1 + packed:
+        name = getattr(array, "dtype", f"with DLPack's code and bits {code}")
+        raise ArgumentError(f"coopmat has no element type {name}")
     rank = tensor.ndim
     return Exported(
         (tensor.data or 0) + tensor.byte_offset,
         tuple(tensor.shape[:rank]),
         tuple(tensor.strides[:rank]) if tensor.strides else None,
-        dtypes.BY_NAME[type_name],
+        _TYPES[code],
         (tensor.device[0], tensor.device[1]),
-        writable,
-        capsule,
+        not flags & _READ_ONLY,
+        (array, capsule),
+        packed,
+        paired=tensor.lanes == 2,
     )
+
+
+def write(array: Exported, max_version: tuple[int, int] | None) -> object:
+    """A capsule. NumPy makes it, since its deleter is native and so may be called at any time."""
+    size = array.dtype.itemsize
+    layout = {
+        "version": 3,
+        "data": (array.address or 1, not array.writable),  # NumPy would allocate for address 0
+        "typestr": f"u{size}",
+        "shape": array.shape,
+        "strides": array.strides and tuple(stride * size for stride in array.strides),
+    }
+    view: Any = np.asarray(SimpleNamespace(__array_interface__=layout, owner=array.owner))
+    capsule = view.__dlpack__(max_version=max_version) if max_version else view.__dlpack__()
+    tensor, managed = _opened(capsule)
+    tensor.data, tensor.device[:] = array.address, array.device
+    (tensor.code, tensor.bits), tensor.lanes = _CODES[array.dtype], 1 + array.paired
+    if tensor.bits < 8 and not array.packed:
+        # A reader that overlooks the flag would take two values from each byte.
+        if not managed or not max_version or tuple(max_version) < (1, 1):
+            raise BufferError(f"DLPack before 1.1 has no {array.dtype} with a byte for each value")
+        managed.flags |= _PADDED
+        managed.version[1] = max(managed.version[1], 1)
+    return capsule

@@ -47,6 +47,6 @@ class Parameters:
 class Owner:
     """Calls `release(*resource)` when it is collected."""
 
-    def __init__(self, release: Callable[..., None], *resource: Any) -> None:
+    def __init__(self, release: Callable[..., object], *resource: Any) -> None:
         # Not at exit: the user's exit handlers may still read it, and the driver frees it anyway.
         weakref.finalize(self, release, *resource).atexit = False

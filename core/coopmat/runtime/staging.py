@@ -63,7 +63,7 @@ def _upload(device: Accelerator, arrays: list[Array]) -> list[Array]:
     address += start % ALIGNMENT
     if size and not all(array.blank for array in arrays):
         device.upload(address, start, size)
-    place = {"owner": owner, "device": device, "on_host": False}
+    place = {"owner": owner, "device": device, "on_host": False, "library": None}
     return [replace(array, address=array.address - start + address, **place) for array in arrays]  # type: ignore[arg-type]
 
 

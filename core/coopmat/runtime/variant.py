@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import ArgumentError
 from coopmat.language import tracing
-from coopmat.runtime import arguments, staging
+from coopmat.lock import exclusive
+from coopmat.runtime import arguments, staging, streams
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Accelerator, Device, Program
@@ -39,13 +41,15 @@ class Variant:
         if 0 in grid:
             return
         if device not in self._programs:
-            self._programs[device] = device.load(self.compiled)
+            self._load(device)
         program = self._programs[device]
+        for position in self._written:
+            note_written(given[position])
         if isinstance(device, Accelerator):
             with staging.on_device(device, given, self._written) as moved:
-                program(self._params(moved), grid, stream)
-            if stream is None and any(given[i].foreign for i in self._arrays):
-                device.synchronize()
+                start = functools.partial(program, self._params(moved), grid)
+                there = [given[i] for i in self._arrays if not given[i].on_host]
+                streams.launch(device, there, stream, start)
         else:
             program(self._params(given), grid, stream)
         for position in self._written:
@@ -61,21 +65,31 @@ class Variant:
             [given[position] for position in self._arrays],
             isinstance(device, Accelerator),
         )
-        if 0 in grid or any(
-            x.foreign or x.original is not None or x.on_host == far for x in arrays
-        ):
+        if 0 in grid or any(x.original is not None or x.on_host == far for x in arrays):
             return None
         program = self._programs[device]
+        shared = any(x.foreign or x.library for x in arrays)
+        ordered = device if shared and isinstance(device, Accelerator) else None
         slots = [(slot, i) for slot, (i, part, _) in enumerate(self._bindings) if part == "value"]
         sizes = [
             None if type(x) is Array else x for x in self._params(given)
         ]  # keeps no array alive
+        watched = [position for position in self._written if given[position].library]
+        positions, current = list(self._arrays), streams.in_common(arrays)
 
         def repeat(new: list[Any], stream: Any) -> None:
             params = sizes.copy()
             for slot, position in slots:
                 params[slot] = new[position]
-            program(params, grid, stream)
+            for position in watched:
+                note_written(new[position])
+            if current and stream is None:
+                program(params, grid, current())
+            elif ordered:
+                start = functools.partial(program, params, grid)
+                streams.launch(ordered, [new[i] for i in positions], stream, start)
+            else:
+                program(params, grid, stream)
 
         return repeat
 
@@ -85,6 +99,11 @@ class Variant:
             return operand.number
         pairs = zip(self.compiled.ir.params, self._params(given))
         return next((x for param, x in pairs if getattr(param, "value", None) is operand), None)
+
+    @exclusive
+    def _load(self, device: Device) -> None:
+        if device not in self._programs:  # unless another thread was first
+            self._programs[device] = device.load(self.compiled)
 
     def _params(self, given: list[Any]) -> list[Any]:
         return [
@@ -104,11 +123,34 @@ class Variant:
                     f"{memory.name} is on {array.device.name}, but the call runs on {device.name}",
                     hint="Move it with .numpy() and device.array().",
                 )
+        # Host arrays are copied to a device, but a library that has both expects to be told.
+        owned = {
+            (x.library.name, x.on_host): (memory.name, x)
+            for position, memory in self._arrays.items()
+            if (x := given[position]).library
+        }
+        for (library, on_host), (name, array) in owned.items():
+            if not on_host and (library, True) in owned:
+                raise ArgumentError(
+                    f"{name} is on {array.device.name}, but {owned[library, True][0]} is on the "
+                    "host",
+                    hint=f"Move them to one device with {library}.",
+                )
         for position in self._written:
             require_writable(self._arrays[position].name, given[position])
 
 
+def note_written(array: Array) -> None:
+    if array.library:
+        array.library.wrote(array.owner)
+
+
 def require_writable(name: str, array: Array) -> None:
+    if array.library and array.library.immutable:
+        raise ArgumentError(
+            f"{name} is read-only, as {array.library.name}'s arrays are, but would be written to",
+            hint="Leave out= out, or give a kernel device.empty(...) and share that by DLPack.",
+        )
     if not array.writable:
         raise ArgumentError(f"{name} is read-only, but it would be written to")
     if arguments.overlaps_itself(array.shape, array.strides):

@@ -7,7 +7,7 @@ from coopmat.sdk import hookimpl
 
 COOPMAT_API = 1
 
-_DLPACK_ROCM = 10
+DLPACK_ROCM = 10
 
 
 @hookimpl
@@ -53,4 +53,4 @@ def coopmat_devices() -> list[str]:
 
 @hookimpl
 def coopmat_dlpack_device(device_type: int, index: int) -> str | None:
-    return f"hip:{index}" if device_type == _DLPACK_ROCM else None
+    return f"hip:{index}" if device_type == DLPACK_ROCM else None

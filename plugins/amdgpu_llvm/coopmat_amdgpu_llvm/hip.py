@@ -14,7 +14,7 @@ import numpy as np
 
 import coopmat as cm
 from coopmat.sdk import Accelerator, Grid, Owner, Parameters, Program
-from coopmat_amdgpu_llvm import log
+from coopmat_amdgpu_llvm import DLPACK_ROCM, log
 from coopmat_amdgpu_llvm.chips import Chip
 from coopmat_amdgpu_llvm.emitter import entry_name
 
@@ -81,9 +81,11 @@ class Gpu(Accelerator):
     """One GPU. Any thread may use it, and keeps its own current device."""
 
     evidence = "hardware"
+    default_stream = 0
 
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"hip:{index}"
+        self.dlpack_device = DLPACK_ROCM, index
         with _runtime("describe the GPU") as hip:
             properties = hip.hipGetDeviceProperties(index)
         processor = properties.gcnArchName.partition(":")[0]  # as in "gfx942:sramecc+:xnack-"
@@ -135,6 +137,9 @@ class Gpu(Accelerator):
         self.synchronize()  # the copy itself does not wait for non-blocking streams
         with self._current("copy from the GPU") as hip:
             hip.hipMemcpy_dtoh(host_address, address, size)
+
+    def stream_handle(self, stream: Any) -> int:
+        return _stream_handle(stream)
 
     def synchronize(self, stream: Any = None) -> None:
         with self._current("finish its work") as hip:

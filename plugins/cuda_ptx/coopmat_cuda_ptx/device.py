@@ -7,20 +7,27 @@ import copy
 import gc
 import re
 import sys
-from typing import Any
+from typing import Any, ClassVar
 
 import coopmat as cm
 from coopmat.sdk import Accelerator, Parameters, Program
 from coopmat_cuda_ptx.architectures import LISTED
-from coopmat_cuda_ptx.drivers import Driver, Image, bindings
+from coopmat_cuda_ptx.drivers import Driver, Image, arrays, bindings, ordering, streams
 from coopmat_cuda_ptx.names import entry_name
+
+_DLPACK_CUDA = 2
 
 
 class Gpu(Accelerator):
     """One GPU. Opening it makes no context, and so takes none of its memory."""
 
-    def __init__(self, name: str, driver: Driver) -> None:
+    default_stream = 0
+    array_protocols: ClassVar = {"__cuda_array_interface__": arrays.export}
+
+    def __init__(self, name: str, driver: Driver, index: int) -> None:
         self.name = name
+        self.dlpack_device = _DLPACK_CUDA, index
+        self._held = ordering.Held()
         self.driver = driver
         self.evidence = "hardware"
         self.description = driver.model
@@ -65,17 +72,32 @@ class Gpu(Accelerator):
         gc.collect()  # dead arrays in reference cycles may be what holds the memory
         return self.driver.allocate(size)
 
+    def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
+        return self.driver.allocate_on(0 if stream is None else stream, min(size, sys.maxsize))
+
+    def stream_handle(self, stream: Any) -> int:
+        return streams.canonical(stream)
+
+    def order(self, first: Any, then: Any) -> None:
+        self.driver.order(first, then)
+
+    def hold(self, stream: Any, owners: object) -> None:
+        # What a graph uses is kept alive by whoever replays it.
+        if ended := self.driver.mark(stream):
+            self._held.add(streams.canonical(stream), ended, owners)
+
     def upload(self, address: int, host_address: int, size: int) -> None:
         self.driver.upload(address, host_address, size)
         # From pageable memory, the copy returns once the bytes are queued on the default stream.
         self.driver.synchronize(0)
 
     def download(self, host_address: int, address: int, size: int) -> None:
-        self.driver.synchronize(None)  # the copy itself does not wait for non-blocking streams
+        self.synchronize()  # the copy itself does not wait for non-blocking streams
         self.driver.download(host_address, address, size)
 
     def synchronize(self, stream: Any = None) -> None:
         self.driver.synchronize(stream)
+        self._held.release()
 
 
 def present() -> list[str]:
@@ -108,7 +130,7 @@ def open_device(name: str) -> Gpu:
             hint="They count from 0, among those that CUDA_VISIBLE_DEVICES names.",
         )
     if kind == "cuda":
-        return Gpu(f"cuda:{index}", bindings.Bindings(index))
+        return Gpu(f"cuda:{index}", bindings.Bindings(index), index)
     try:
         from coopmat_cuda_ptx.drivers.pycuda import PyCuda
     except ImportError as error:
@@ -116,4 +138,4 @@ def open_device(name: str) -> Gpu:
             f"{name} needs PyCUDA, which cannot be imported: {error}",
             hint=f"Run `pip install pycuda`, or use cuda:{index}, which does not need it.",
         ) from error
-    return Gpu(f"pycuda:{index}", PyCuda(index))
+    return Gpu(f"pycuda:{index}", PyCuda(index), index)

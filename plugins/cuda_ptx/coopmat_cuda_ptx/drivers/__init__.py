@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from coopmat.sdk import Parameters, Program
@@ -33,6 +34,13 @@ class Driver(Protocol):
     def load(self, image: Image) -> Program: ...
 
     def allocate(self, size: int) -> tuple[int, object]: ...
+
+    def allocate_on(self, stream: Any, size: int) -> tuple[int, object]: ...
+
+    def order(self, first: Any, then: Any) -> None: ...
+
+    def mark(self, stream: Any) -> Callable[[], bool] | None:
+        """What tells whether the work so far on `stream` has ended. None during a capture."""
 
     def upload(self, address: int, host_address: int, size: int) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Other libraries' arrays that have `__cuda_array_interface__`, such as PyCUDA's and Numba's."""
+"""`__cuda_array_interface__`: reading it from arrays such as PyCUDA's, and giving it to ours."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import coopmat as cm
-from coopmat_cuda_ptx.drivers import bindings
+from coopmat.sdk import OnStream
+from coopmat_cuda_ptx.drivers import bindings, streams
 
 
 def _is_pycuda(item: Any) -> bool:
@@ -29,7 +30,7 @@ def _element(item: Any, typestr: str) -> np.dtype[Any]:
 
 
 def adopt(item: Any) -> cm.Array:
-    """Describes the memory of `item`, once the stream that it names has written it."""
+    """Describes the memory of `item`. The stream that it names counts as its current one."""
     interface, kind = item.__cuda_array_interface__, type(item).__name__
     try:
         address, read_only = interface["data"]
@@ -56,14 +57,32 @@ def adopt(item: Any) -> cm.Array:
             hint="Pass a contiguous copy.",
         )
     device = _holder(item, address)
-    if address and (stream := interface.get("stream")) is not None:
-        device.synchronize(stream)
+    stream = interface.get("stream") if address else None
+    library = None if stream is None else OnStream(streams.canonical(stream))
     steps = tuple(stride // size for stride in strides)
     # An empty array's address names no GPU, so like a host array it goes wherever the call does.
     return cm.Array(
         address, shape, steps, dtype, item, device,
-        on_host=not address, writable=not read_only, foreign=True,
+        on_host=not address, writable=not read_only, foreign=True, library=library,
     )  # fmt: skip
+
+
+def export(array: cm.Array) -> dict[str, Any]:
+    """The interface of one of our arrays, once the work on its GPU has ended."""
+    if array.packed:
+        raise AttributeError("__cuda_array_interface__ has no packed types: use DLPack")
+    assert array.device
+    array.device.synchronize()
+    element = array.dtype.numpy
+    return {
+        "version": 3,
+        "shape": array.shape,
+        "strides": tuple(stride * element.itemsize for stride in array.strides),
+        # It has no names for bf16 and narrower types, so those go as raw bytes.
+        "typestr": element.str if element.isbuiltin == 1 else f"|V{element.itemsize}",
+        "data": (array.address if array.size else 0, not array.writable),
+        "stream": None,
+    }
 
 
 def empty_like(item: Any, shape: tuple[int, ...], dtype: cm.DType) -> Any:

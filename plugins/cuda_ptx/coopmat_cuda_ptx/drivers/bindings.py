@@ -13,6 +13,7 @@ from cuda.bindings import driver as cu
 import coopmat as cm
 from coopmat.sdk import Grid, Owner, Program
 from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, errors
+from coopmat_cuda_ptx.drivers.ordering import Ordering
 from coopmat_cuda_ptx.drivers.streams import handle_of
 
 _LOG_BYTES = 1 << 14
@@ -65,6 +66,9 @@ class Bindings:
         )
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._has_pools = self._attribute("MEMORY_POOLS_SUPPORTED")
+        self._ordering = Ordering(self._call, self._answer)
+        self.order, self.mark = self._ordering.order, self._ordering.mark
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -95,6 +99,9 @@ class Bindings:
     def allocate(self, size: int) -> tuple[int, object]:
         pointer = self._call(f"allocate {size:,} bytes", cu.cuMemAlloc, size)
         return int(pointer), Owner(self._release, cu.cuMemFree, pointer)
+
+    def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
+        return self._ordering.allocate(stream, size) if self._has_pools else self.allocate(size)
 
     def upload(self, address: int, host_address: int, size: int) -> None:
         self._call("copy to the GPU", cu.cuMemcpyHtoD, address, host_address, size)

@@ -31,7 +31,8 @@ _HINTS = {
     "LAUNCH_OUT_OF_RESOURCES": "The block needs more registers than there are: use fewer warps.",
     "LAUNCH_TIMEOUT": f"A GPU that drives a display stops kernels that run long. {_RESTART}",
     "STREAM_CAPTURE_UNSUPPORTED": (
-        "While a graph is captured, pass stream=, arrays that are on the device, and out=."
+        "While a graph is captured, pass arrays that are on the device. "
+        "Unless they are torch's or CuPy's, pass stream= and out= too."
     ),
     "ASSERT": f"A kernel's assert has failed. {_RESTART}",
     "LAUNCH_FAILED": _FAULT,

@@ -19,7 +19,7 @@ from pycuda import gpuarray
 import coopmat as cm
 from coopmat.sdk import Grid, Owner, Program
 from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, bindings, errors
-from coopmat_cuda_ptx.drivers.streams import handle_of
+from coopmat_cuda_ptx.drivers.streams import canonical
 
 
 def _failure(action: str, error: Exception) -> cm.DeviceError:
@@ -33,7 +33,7 @@ def _own_stream(stream: Any) -> Any:
     """PyCUDA's stream, or None for the default one."""
     if stream is None or isinstance(stream, cuda.Stream):
         return stream
-    if handle_of(stream) in (0, 1):  # 1 is CU_STREAM_LEGACY, the default stream's other name
+    if not canonical(stream):
         return None
     raise cm.ArgumentError(
         f"PyCUDA launches only on its own streams, not on {stream!r}",
@@ -103,6 +103,24 @@ class PyCuda:
             return int(memory), self._owner(memory)
 
         return self._call(f"allocate {size:,} bytes", allocate)  # type: ignore[no-any-return]
+
+    def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
+        return self.allocate(size)  # PyCUDA has no memory in stream order
+
+    def order(self, first: Any, then: Any) -> None:
+        self.synchronize(first)
+
+    def mark(self, stream: Any) -> Callable[[], bool]:
+        own, flags = _own_stream(stream), cuda.event_flags.DISABLE_TIMING
+        event = self._call("record an event", lambda: cuda.Event(flags).record(own))
+
+        def ended() -> bool:
+            try:
+                return bool(event.query())
+            except cuda.Error:  # its context has failed or gone, and the work with it
+                return True
+
+        return ended
 
     def empty_like(self, item: Any, shape: tuple[int, ...], dtype: cm.DType) -> Any:
         """A new `GPUArray`, from the allocator of `item`, which may be the user's pool."""

@@ -8,6 +8,7 @@ from typing import Any
 import coopmat as cm
 
 _ATTRIBUTES = ("cuda_stream", "ptr", "handle")  # torch's, CuPy's and PyCUDA's
+_LEGACY = 1  # CU_STREAM_LEGACY
 
 
 def handle_of(stream: Any) -> int:
@@ -29,6 +30,12 @@ def handle_of(stream: Any) -> int:
         f"stream must be a CUDA stream, not {stream!r}",
         hint="Pass a stream of torch, CuPy, PyCUDA or cuda-python, or its handle as an integer.",
     )
+
+
+def canonical(stream: Any) -> int:
+    """The handle, with 0 for the default stream under any of its names."""
+    handle = 0 if stream is None else handle_of(stream)
+    return 0 if handle == _LEGACY else handle
 
 
 def _is_stream(item: Any) -> bool:

@@ -36,6 +36,8 @@ def run(test, given):
     try:
         test(**given | {"device": cm.device(given["device"])})
         gc.collect()
+        for context in driver.all(Context):
+            context.wait()  # memory is also freed in stream order
         assert not [context.memory for context in driver.all(Context) if context.memory]
         assert not driver.all(Stream)
         assert not driver.stack.handles

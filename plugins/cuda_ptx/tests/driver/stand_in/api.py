@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from .kernels import Function, Launch, Module
-from .machine import CHIPS, Context, Refusal, Stream, require
+from .machine import CHIPS, Context, Event, Refusal, Stream, Wait, require
 
 Handle = c_uint64
 OutHandle, OutInt = POINTER(c_uint64), POINTER(c_int)
@@ -109,6 +109,7 @@ class Api:
             "MAX_THREADS_PER_BLOCK": 1024,
             "MAX_REGISTERS_PER_BLOCK": 65536,
             "WARP_SIZE": 32,
+            "MEMORY_POOLS_SUPPORTED": 1,
         }[cu.CUdevice_attribute(attribute).name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     # Contexts
@@ -163,6 +164,17 @@ class Api:
         # It "may" wait for the kernels that use the memory, so here it does not.
         require(self._idle_context().memory.pop(address, None) is not None, "INVALID_VALUE")
 
+    def cuMemAllocAsync(self, out: OutHandle, size: c_size_t, stream: Handle):
+        """The memory is there only from that point of the stream on, and anew in each replay."""
+        context = self._context()
+        out[0] = address = context.allocate(size)
+        data = context.memory.pop(address)
+        context.enqueue(self._stream(stream), lambda: context.memory.update({address: data.copy()}))
+
+    def cuMemFreeAsync(self, address: Handle, stream: Handle):
+        context = self._context()
+        context.enqueue(self._stream(stream), lambda: context.memory.pop(address))
+
     def cuMemcpyHtoD(self, address: Handle, host: c_void_p, size: c_size_t):
         context = self._idle_context()
         place = context.bytes_at(address, size)
@@ -197,6 +209,31 @@ class Api:
 
     def cuStreamBeginCapture(self, handle: Handle, mode: c_int):
         self._get(handle, Stream).captured = []
+
+    def cuStreamIsCapturing(self, handle: Handle, out: OutInt):
+        out[0] = self._stream(handle).captured is not None
+
+    def cuEventCreate(self, out: OutHandle, flags: c_uint):
+        out[0] = self._add(Event(self._context()))
+
+    def cuEventRecord(self, handle: Handle, stream: Handle):
+        event, queue = self._get(handle, Event), self._stream(stream)
+        assert queue.captured is None, "the stand-in has no events in graphs"
+        event.pending = True
+        event.context.enqueue(queue, event)
+
+    def cuEventQuery(self, handle: Handle):
+        require(isinstance(self.objects.get(handle), Event), "INVALID_HANDLE")
+        require(not self.objects[handle].pending, "NOT_READY")
+
+    def cuEventDestroy(self, handle: Handle):
+        self._get(handle, Event)
+        del self.objects[handle]
+
+    def cuStreamWaitEvent(self, stream: Handle, event: Handle, flags: c_uint):
+        queue = self._stream(stream)
+        require(queue.captured is None, "STREAM_CAPTURE_ISOLATION")
+        queue.context.enqueue(queue, Wait(self._get(event, Event)))
 
     def cuStreamEndCapture(self, handle: Handle, out: OutHandle):
         stream = self._get(handle, Stream)

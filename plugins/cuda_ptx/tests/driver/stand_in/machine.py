@@ -48,6 +48,24 @@ class Stream:
 
 
 @dataclass(eq=False)
+class Event:
+    context: "Context"
+    pending: bool = False
+
+    def __call__(self):
+        self.pending = False
+
+
+class Wait(NamedTuple):
+    """Work that follows the work of another stream up to an event."""
+
+    event: Event
+
+    def __call__(self):
+        assert not self.event.pending
+
+
+@dataclass(eq=False)
 class Context:
     index: int
     memory: dict = field(default_factory=dict)  # bytes, by address
@@ -83,10 +101,11 @@ class Context:
             for last, _ in self.queue[::-1]:
                 self.wait(last)
             return
-        due, needed = [], {stream}
+        due, needed, awaited = [], {stream}, []
         for item in self.queue[::-1]:
-            if any(self._ordered(item[0], later) for later in needed):
+            if item[1] in awaited or any(self._ordered(item[0], later) for later in needed):
                 needed.add(item[0])
+                awaited += item[1] if isinstance(item[1], Wait) else ()
                 due.append(item)
         for item in due[::-1]:
             self.queue.remove(item)

@@ -1,0 +1,57 @@
+"""What coopmat must know about the library that an array came from."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from coopmat.dtypes import DType
+    from coopmat.runtime.array import Array
+
+# Each has a module of its name here, whose `reader(kind)` gives what reads that class of array.
+_ARRAY_CLASSES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+
+
+class Library:
+    """One library on one device. The defaults suit a library of which nothing is known."""
+
+    name = ""
+    # Memory that it frees is reused only by later work on its current stream.
+    frees_in_stream_order = False
+    immutable = False
+
+    def stream(self) -> int | None:
+        """The handle of the stream that its next operation would run on, if it has streams."""
+        return None
+
+    def empty(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A new row-major array of its own, or None if it makes none that we may write."""
+        return None
+
+    def scratch(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Array | None:
+        """The same for a temporary on `stream()`, if a captured graph could go on using it."""
+        return None
+
+    def adopt(self, beside: Any, result: Array) -> Any:
+        """Our finished array as one of its own, without a copy. None if it has no way."""
+        return None
+
+    def keep(self, owner: Any) -> Any:
+        """What keeps the memory that `owner` has now alive, whatever becomes of `owner`."""
+        return owner
+
+    def wrote(self, owner: Any) -> None:
+        """Is told that an array's values change."""
+
+
+def reader(item: Any) -> Callable[[Any], Array] | None:
+    """What reads arrays of the class of `item`, if that is of a library that we know."""
+    for name, array_class in _ARRAY_CLASSES.items():
+        if isinstance(item, getattr(sys.modules.get(name), array_class, ())):
+            module = importlib.import_module(f"coopmat.interop.{name}")
+            read: Callable[[Any], Array] = module.reader(type(item))
+            return read
+    return None

@@ -1,0 +1,138 @@
+"""torch's tensors, read by their attributes: DLPack costs ten times as much."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+
+from coopmat import dtypes
+from coopmat.dtypes import DType
+from coopmat.errors import ArgumentError
+from coopmat.interop.library import Library
+from coopmat.runtime import devices
+from coopmat.runtime.array import Array, unpaired
+
+_OPERATORS = "Use the operators of coopmat.torch"
+_ELEMENTS: dict[Any, DType] = {}
+_PLACES: dict[Any, Torch] = {}  # by torch's device
+
+
+class Torch(Library):
+    name = "torch"
+    frees_in_stream_order = True
+
+    def __init__(self, tensor: Any) -> None:
+        place = tensor.device
+        self.on_host, self.device = place.type == "cpu", None
+        if self.on_host:
+            return
+        try:
+            self.device = devices.holder(*tensor.__dlpack_device__())
+            current = getattr(torch._C, f"_{place.type}_getCurrentRawStream")
+        except (ValueError, AttributeError):
+            raise ArgumentError(
+                f"coopmat cannot use a tensor on torch's device {place}",
+                hint="For shapes without values, give compile() a cm.TensorSpec.",
+            ) from None
+        # `current_stream()` gives the same handle, but builds an object around it.
+        self.stream = functools.partial(current, place.index)  # type: ignore[method-assign]
+
+    def empty(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return beside.new_empty(shape, dtype=torch_dtype(dtype))
+
+    def scratch(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Array | None:
+        if not hasattr(torch, dtype.numpy_name):
+            return None
+        return Array.of(self.empty(beside, shape, dtype))  # in a capture, from the graph's own pool
+
+    def keep(self, owner: Any) -> Any:
+        return owner.detach()  # `Module.to` gives a parameter other memory
+
+    def wrote(self, owner: Any) -> None:
+        increment_version(owner)  # so that autograd refuses the values that it had saved
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> Any:
+    if not hasattr(torch, dtype.numpy_name):
+        raise ArgumentError(f"torch has no type for a result of {dtype}")
+    return getattr(torch, dtype.numpy_name)
+
+
+def reader(kind: Any) -> Callable[[Any], Array]:
+    return read if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _refuse_subclass
+
+
+def _refuse_subclass(tensor: Any) -> Array:
+    raise ArgumentError(
+        f"a {type(tensor).__name__} defines its own operations, so its memory is not its values",
+        hint=f"Pass the plain tensor that it holds. {_OPERATORS} under torch.compile.",
+    )
+
+
+def read(tensor: Any) -> Array:
+    if (tensor.requires_grad and torch.is_grad_enabled()) or (
+        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    ):
+        raise ArgumentError(
+            "a tensor requires a gradient, which this call would not record",
+            hint=f"{_OPERATORS}. If no gradient is wanted, use torch.no_grad() or .detach().",
+        )
+    place = _PLACES.get(tensor.device) or _PLACES.setdefault(tensor.device, Torch(tensor))
+    try:
+        address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+    except (RuntimeError, ValueError) as error:
+        raise ArgumentError(
+            f"a tensor has no strided memory: {error}",
+            hint=f"Make a sparse one dense. {_OPERATORS} under torch.func.",
+        ) from None
+    if tensor.is_neg():
+        raise ArgumentError("a tensor is negated lazily", hint="Pass its .resolve_neg().")
+    if not address and 0 not in shape:
+        raise ArgumentError(f"a tensor of shape {shape} has no memory")
+    dtype = _ELEMENTS.get(tensor.dtype) or _element(tensor.dtype)
+    on_host = place.on_host
+    array = Array(address, shape, strides, dtype, tensor, place.device, on_host, True, not on_host)
+    array.library = place
+    if address % dtype.itemsize:
+        if not on_host:
+            raise ArgumentError("a tensor's values are not aligned", hint="Pass its .clone().")
+        return replace(read(tensor.detach().clone()), writable=False, original=array.numpy())
+    return unpaired(array) if dtype is dtypes.e2m1 else array
+
+
+def guard(*tensors: Any) -> Callable[..., bool]:
+    """What tells whether `read` would describe other tensors as it did these, but for addresses.
+
+    It is the native test that guards torch's compiled functions, of class, dispatch keys, type,
+    device, shape and strides. It keeps no tensor alive.
+    """
+    guards = torch._C._dynamo.guards
+    alike = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if any(tensor.requires_grad for tensor in tensors):
+        recording = torch.is_grad_enabled
+        return lambda *new: forward_ad._current_level < 0 and not recording() and alike(*new)
+    return lambda *new: forward_ad._current_level < 0 and alike(*new)
+
+
+def maker(result: Any) -> Callable[[], Any]:
+    """The quickest way to more row-major tensors like `result`, if that is a plain tensor."""
+    shape, dtype = tuple(result.shape), result.dtype
+    if result.is_cpu:
+        make = torch._C._dynamo.guards._empty_strided_cpu
+        return functools.partial(make, shape, result.stride(), dtype)
+    template = result.new_empty(()).expand(shape)  # has one element, and the device
+    return functools.partial(torch.empty_like, template, memory_format=torch.contiguous_format)
+
+
+def _element(theirs: Any) -> DType:
+    name = str(theirs).removesuffix("_x2")
+    if name in ("torch.int4", "torch.uint4"):  # torch leaves their layout to each subclass
+        raise ArgumentError(f"{name} has no fixed layout", hint="Pass cm.packed of its bytes.")
+    return _ELEMENTS.setdefault(theirs, dtypes.as_dtype(name))
