@@ -27,32 +27,41 @@ class Exit(enum.Enum):
 
 Path = Callable[[], Exit | None]
 
+_PATIENCE = 8  # traces of one loop's body
+
 
 def branch(frames: list[Frame], condition: Expr, then: Path, otherwise: Path) -> Exit | None:
     """Traces both paths, and leaves each name with the value of the one that was taken."""
     b, before, location = current(), Snapshot(frames), current().location
     own = id(frames[-1].names)
-    bodies, exits, outcomes = [], [], []
+    bodies, exits, changes = [], [], []
     for path in (then, otherwise):
         with b.region() as body:
-            ended = path()
+            exits.append(path())
         b.location = location
-        values = before.now()
-        before.restore()
         bodies.append(body)
-        exits.append(ended)
+        changes.append(before.changes())
+        before.restore()
+
+    def is_read(slot: Slot, ended: Exit | None) -> bool:
         if ended is Exit.RETURN:  # its own names are not read again
-            values = {s: v for s, v in values.items() if s[0] != own or s[1] in (RETURNED, RESULT)}
-        outcomes.append({} if ended is Exit.JUMPED else values)
+            return slot[0] != own or slot[1] in (RETURNED, RESULT)
+        return ended is not Exit.JUMPED
 
     carriers: dict[Slot, Carrier] = {}
-    for slot in outcomes[0] | outcomes[1]:
-        missing = [merge.MAYBE_UNASSIGNED if ended is None else UNSET for ended in exits]
-        candidates = [values.get(slot, gap) for values, gap in zip(outcomes, missing)]
-        if any(
-            v is not UNSET and not merge.same(v, before.values.get(slot, UNSET)) for v in candidates
-        ):
+    for slot in changes[0] | changes[1]:
+        candidates = [
+            changed.get(slot, before.was(slot, merge.MAYBE_UNASSIGNED if ended is None else UNSET))
+            if is_read(slot, ended)
+            else UNSET
+            for changed, ended in zip(changes, exits)
+        ]
+        if any(v is not UNSET and not merge.same(v, before.was(slot)) for v in candidates):
             carriers[slot] = merge.carrier(slot[1], candidates)
+    outcomes = [
+        {slot: v for slot, v in before.seen_by(carriers, changed).items() if is_read(slot, ended)}
+        for changed, ended in zip(changes, exits)
+    ]
     aliased = {slot for values in outcomes for slot in merge.aliases(carriers, values)}
     for body, values in zip(bodies, outcomes):
         with b.region() as stores:
@@ -79,7 +88,7 @@ class OpenLoop:
         self._own = id(frames[-1].names)
         self._seen: dict[Slot, list[Any]] = {}
         self._carriers: dict[Slot, Carrier] = {}
-        self._settled = False
+        self._surprises: dict[Slot, Any] = {}  # what the latest trace has shown to be new
         # A number that the body assigns to is a run-time one from the first trace on, or that
         # trace might fail on its starting value, as in a division by a count of zero.
         for name in assigned:
@@ -90,16 +99,18 @@ class OpenLoop:
     def trace(self, body: Callable[[Any], Exit | None]) -> None:
         b, before = current(), self._before
         start, location = len(b.ops), b.location
-        while not self._settled:
+        traces = 0
+        while self._surprises or not traces:
+            if (traces := traces + 1) == _PATIENCE:
+                self._widen_windows()
             del b.ops[start:]
             before.restore()
-            b.location, self._settled = location, True
+            b.location, self._surprises = location, {}
             self._carriers = {
-                slot: merge.carrier(slot[1], [before.values[slot], *values])
+                slot: merge.carrier(slot[1], [before.was(slot), *values])
                 for slot, values in self._seen.items()
             }
-            self._note(dict.fromkeys(merge.aliases(self._carriers, before.values), merge.ALIASED))
-            merge.store_all(self._carriers, before.values)
+            self._store({})
             with self.kind.body() as item:
                 before.put({slot: held.load() for slot, held in self._carriers.items()})
                 if (self._own, RETURNED) in self._carriers:
@@ -107,18 +118,33 @@ class OpenLoop:
                 if body(item) is None:
                     self.carry()
                 b.location = location
-        new = before.now().keys() - before.values.keys()
+        new = [slot for slot in before.changes() if not before.holds(slot)]
         before.restore()
         before.put(dict.fromkeys(new, merge.MAYBE_UNASSIGNED))
         before.put({slot: held.load() for slot, held in self._carriers.items()})
 
     def carry(self) -> None:
         """Saves the names, at a point from which the loop goes round again or is left."""
-        values = {s: v for s, v in self._before.now().items() if s in self._before.values}
-        self._note(values)
-        if self._settled:
-            self._note(dict.fromkeys(merge.aliases(self._carriers, values), merge.ALIASED))
-            merge.store_all(self._carriers, values)
+        changes = {s: v for s, v in self._before.changes().items() if self._before.holds(s)}
+        self._note(self._before.seen_by(self._carriers, changes))
+        if not self._surprises:
+            self._store(changes)
+
+    def _store(self, changes: merge.Values) -> None:
+        values = self._before.seen_by(self._carriers, changes)
+        self._note(dict.fromkeys(merge.aliases(self._carriers, values), merge.ALIASED))
+        merge.store_all(self._carriers, values)
+
+    def _widen_windows(self) -> None:
+        """A window such as `[0.0] * n` that the body shifts would cost a trace for each item."""
+        for slot, newest in self._surprises.items():
+            items = self._before.was(slot)
+            if _is_window(items) and type(newest) is type(items) and len(newest) == len(items):
+                kinds = {x.dtype: x for x in newest if isinstance(x, Expr) and x.width == 1}
+                self._seen[slot] += [type(items)([x]) * len(items) for x in kinds.values()]
+            elif _is_window(window := self._before.container(slot)) and isinstance(newest, Expr):
+                for key in range(len(window)):
+                    self._seen.setdefault((slot[0], key), []).append(newest)
 
     def jump(self, kind: str, statement: str) -> Exit:
         self.require_jumps(statement)
@@ -134,9 +160,14 @@ class OpenLoop:
     def _note(self, values: merge.Values) -> None:
         for slot, value in values.items():
             held = self._carriers.get(slot)
-            initial = self._before.values[slot]
+            initial = self._before.was(slot)
             if isinstance(initial, Undefined):
                 continue
             if not (held.accepts(value) if held else merge.same(value, initial)):
                 self._seen.setdefault(slot, []).append(value)
-                self._settled = False
+                self._surprises[slot] = value
+
+
+def _is_window(items: Any) -> bool:
+    is_numbers = type(items) in (list, tuple) and items and isinstance(items[0], SCALARS)
+    return bool(is_numbers) and all(merge.same(item, items[0]) for item in items)

@@ -6,6 +6,9 @@ region of run-time code rebinds a slot, a carrier keeps its value in IR variable
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +25,10 @@ from coopmat.language.frames import UNSET, Frame, Undefined
 
 Slot = tuple[int, Any]  # a container's id, and a key in it
 Values = dict[Slot, Any]
+
+# A kernel may have as many branches as its lists have items. So what is done for every item at
+# every branch is left to Python's builtins, and our own code sees only the items that change.
+_LEAVES = frozenset({Expr, Fragment, int, float, bool, str, type(None)})
 
 MAYBE_UNASSIGNED = Undefined(
     "it is assigned only inside a run-time branch or loop, which may not have run",
@@ -59,7 +66,6 @@ class Snapshot:
         self._fixed: dict[int, tuple[Any, list[Any]]] = {}  # other objects, which must not change
         for frame in frames:
             self._visit(frame)
-        self.values = self.now()
 
     def _visit(self, item: Any) -> None:
         if isinstance(item, Frame):
@@ -70,7 +76,7 @@ class Snapshot:
             self._saved[id(item)] = item, item.copy()
             self._visit(tuple(item.values() if isinstance(item, dict) else item))
         elif isinstance(item, tuple):
-            for part in item:
+            for part in () if _LEAVES.issuperset(map(type, item)) else item:
                 self._visit(part)
         elif isinstance(frame := getattr(item, "defined_in", None), Frame):
             self._visit(frame)
@@ -79,8 +85,34 @@ class Snapshot:
             # No deeper than its own lists: an object from outside may lead to a whole program.
             self._fixed |= {id(x): (x, list(x)) for x in state if isinstance(x, list)}
 
-    def now(self) -> Values:
-        """What those containers hold at this moment."""
+    def container(self, slot: Slot) -> Any:
+        """A copy of the list or dict that a slot is in."""
+        return self._saved[slot[0]][1]
+
+    def was(self, slot: Slot, default: Any = UNSET) -> Any:
+        saved = self.container(slot)
+        return saved[slot[1]] if isinstance(saved, list) else saved.get(slot[1], default)
+
+    def holds(self, slot: Slot) -> bool:
+        return self.was(slot, self) is not self
+
+    @functools.cached_property
+    def _values(self) -> Values:
+        return {
+            (identity, key): value
+            for identity, (_, saved) in self._saved.items()
+            if not isinstance(saved, set)
+            for key, value in (enumerate(saved) if isinstance(saved, list) else saved.items())
+        }
+
+    def seen_by(self, carriers: dict[Slot, Carrier], changes: Values) -> Values:
+        """After `changes`, the values of these carriers' slots, and of all that may alias one."""
+        if any(isinstance(held, FragmentCarrier | SequenceCarrier) for held in carriers.values()):
+            return self._values | changes
+        return {slot: self.was(slot) for slot in carriers if self.holds(slot)} | changes
+
+    def changes(self) -> Values:
+        """The slots that hold something else by now, or are new."""
         for item, before in self._fixed.values():
             after = _state(item) or []
             if len(after) != len(before) or not all(map(same, after, before)):
@@ -97,9 +129,12 @@ class Snapshot:
                     f"a {type(container).__name__} changes size inside a run-time branch or loop",
                     hint="It exists only at compile time. Use cm.unroll(), or build it first.",
                 )
-            if not isinstance(container, set):
-                items = enumerate(container) if is_list else container.items()
-                values |= {(identity, key): value for key, value in items}
+            if is_list:
+                keys = itertools.compress(itertools.count(), map(operator.is_not, container, saved))
+                values |= {(identity, key): container[key] for key in keys}
+            elif isinstance(container, dict):
+                new = (key for key, value in container.items() if value is not saved.get(key, self))
+                values |= {(identity, key): container[key] for key in new}
         return values
 
     def restore(self) -> None:

@@ -107,6 +107,22 @@ def rebound_list(x):
     return state[0] - state[1]
 
 
+def shifted_window(x):
+    window = [0] * 20
+    for i in range(x):
+        window = [*window[1:], i / 2]
+    return window[0] + 100 * window[-3]
+
+
+def window_shifted_in_place(x):
+    window, untouched = [1] * 20, [1, 1]
+    for i in range(x):
+        for j in cm.unroll(19):
+            window[j] = window[j + 1]
+        window[19] = i
+    return window[0] + 100 * window[-3] + [5, 6][untouched[0]]
+
+
 def tuple_result(x):
     def ordered(a, b):
         if a < b:
@@ -168,6 +184,7 @@ def comprehension(x):
         *(return_from_an_endless_loop, return_from_an_unrolled_loop, int_becomes_float, swap),
         *(list_items, rebound_list, tuple_result, downward_and_run_time_steps, short_circuits),
         *(floor_division, compile_time_loop, count_starts_at_zero, comprehension),
+        *(shifted_window, window_shifted_in_place),
     ],
 )
 def test_a_helper_gives_what_python_gives(function, device):
