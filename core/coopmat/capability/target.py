@@ -40,6 +40,9 @@ class Target(BaseModel):
     # Types that it can neither store nor compute in. A kernel that needs one is refused.
     missing_types: tuple[DType, ...] = ()
     flushes_subnormals: bool = False  # arithmetic in f32 and f64 may take or give them as zero
+    # Instructions that several warps run together on shared memory, laid out over all their lanes.
+    # Only the back end's own lowering of `cm.block_mma` reaches them.
+    group_mma: tuple[MmaSpec, ...] = ()
 
     @model_validator(mode="after")
     def _table_is_consistent(self) -> Target:
@@ -134,6 +137,10 @@ class Target(BaseModel):
             f"{self.name} has no matrix instruction with {asked}",
             hint=f"{nearest}Give fragments a Shape to let coopmat choose.",
         )
+
+    def group_rows(self, a: DType, b: DType, acc: DType) -> list[MmaSpec]:
+        """The rows of `group_mma` for just these types."""
+        return [s for s in self.group_mma if s.a is a and s.b is b and s.acc is acc]
 
     def choose_mma(
         self, a: DType, b: DType, acc: DType, shape: Shape, axes: tuple[int | None, ...] = ()

@@ -23,7 +23,13 @@ if TYPE_CHECKING:
 _GROUP_ROWS = 8
 
 
-def tiles(b: Lowering, op: ops.Tiles) -> None:
+def tiles(
+    b: Lowering, op: ops.Tiles, group_rows: int = _GROUP_ROWS, backwards: bool = False
+) -> None:
+    """Block i of n takes tiles i, i + n and so on, counted from the last if `backwards`.
+
+    If the rows of tiles and `group_rows` are even, tiles 2p and 2p + 1 differ only in their row.
+    """
     shape = [b.get(extent) for extent in op.shape]
     counts = [cdiv(b.max(extent, 0), size) for extent, size in zip(shape, op.tile)]
     block, blocks = b.expr(0), b.expr(1)
@@ -34,22 +40,23 @@ def tiles(b: Lowering, op: ops.Tiles) -> None:
     total = b.max(math.prod(counts, start=b.expr(1)), 0)
     with b.loop(b.assume(block, 0), total, b.assume(blocks, 1)) as number:
         b.stop_hoisting()
+        number = b.assume(total - 1 - number, 0) if backwards else number
         for value, position, size, extent in zip(
-            op.corner, _unravel(b, number, counts), op.tile, shape
+            op.corner, _unravel(b, number, counts, group_rows), op.tile, shape
         ):
             b.bind(value, b.assume(position * size, 0, below=extent))
         b.lower(op.body)
 
 
-def _unravel(b: Lowering, number: Expr, counts: list[Expr]) -> list[Expr]:
+def _unravel(b: Lowering, number: Expr, counts: list[Expr], group_rows: int) -> list[Expr]:
     counts = [b.max(count, 1) for count in counts]
     position: list[Expr] = []
     if len(counts) >= 2:
         *counts, rows, cols = counts
-        in_plane, group = b.max(rows * cols, 1), b.max(cols * _GROUP_ROWS, 1)
+        in_plane, group = b.max(rows * cols, 1), b.max(cols * group_rows, 1)
         inside, number = (number % in_plane, number // in_plane) if counts else (number, number)
-        top = inside // group * _GROUP_ROWS
-        height = b.max(b.min(rows - top, _GROUP_ROWS), 1)
+        top = inside // group * group_rows
+        height = b.max(b.min(rows - top, group_rows), 1)
         row, col = top + inside % group % height, inside % group // height
         position = [b.expr(0) if n.constant == 1 else at for at, n in ((row, rows), (col, cols))]
     for count in reversed(counts):

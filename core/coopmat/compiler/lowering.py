@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from coopmat import ir
@@ -40,7 +40,12 @@ def lower(
     """`kernel` without fragment or block ops. With `checks`, it keeps those for the simulator."""
     b = Lowering(kernel, backend, stages, checks)
     try:
-        b.lower(kernel.body)
+        answer = backend.hooks.coopmat_kernel(lowering=b, kernel=kernel)
+        if isinstance(answer, str):
+            b = Lowering(kernel, backend, stages, checks)
+            b.notes[answer] = None
+        if answer is not True:
+            b.lower(kernel.body)
     except CoopmatError as error:
         error.location = error.location or b.location
         raise
@@ -90,6 +95,7 @@ class Lowering(Legalizer):
         self._bound: dict[int, Any] = {}  # what each thing in the source has become, by id
         self._tiles: dict[int, tuple[ops.Stage, Window]] = {}
         self._free_scratch: dict[Hashable, list[Memory]] = {}
+        self._takes: Callable[[ops.AnyOp], bool] | None = None
 
         self.params = [self._parameter(param) for param in kernel.params]
         thread = super().position("thread_id")
@@ -113,6 +119,19 @@ class Lowering(Legalizer):
             known = self.assume(known, param.low, param.high, param.multiple_of)
         self.bind(param.value, known)
         return dataclasses.replace(param, value=value)
+
+    def place_for_groups(self, kernel: ir.Kernel, rows: Mapping[int, MmaSpec]) -> None:
+        """Says, before anything is lowered, which `BlockMma` ops (by `id`) a row of
+        `Target.group_mma` will cover. Each warp then holds whole rows of their accumulators."""
+        self._placement = Placement(kernel, self.target, rows)
+        self.notes = self._placement.notes
+
+    @contextlib.contextmanager
+    def offering(self, takes: Callable[[ops.AnyOp], bool]) -> Iterator[None]:
+        """Offers each fragment and block op to `takes`, which says whether it has lowered it."""
+        outer, self._takes = self._takes, takes
+        yield
+        self._takes = outer
 
     def position(self, coordinate: ops.Coordinate, axis: int = 0) -> Expr:
         return self._positions[coordinate, axis]
@@ -259,7 +278,7 @@ class Lowering(Legalizer):
             self.location = op.location
             if op.traits.lowered:
                 self._lower_scalar(op)
-            else:
+            elif not (self._takes and self._takes(op)):
                 self._lower_matrix(op)
         self.location = outer
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import difflib
+from collections.abc import Mapping
 
 from coopmat import dtypes
 from coopmat.capability import MmaSpec, Target
@@ -21,8 +22,11 @@ from coopmat.layout import Layout, Role, Shape, Tiling, cdiv
 
 
 class Placement:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(
+        self, kernel: Kernel, target: Target, group_rows: Mapping[int, MmaSpec] | None = None
+    ) -> None:
         self.target = target
+        self._group_rows = group_rows or {}  # by the `id` of an op
         self.warps = kernel.warps
         self.tilings: dict[Fragment, Tiling] = {}
         self.block_wide: set[Fragment] = set()
@@ -46,7 +50,8 @@ class Placement:
             + [
                 op.acc
                 for op in everything
-                if isinstance(op, ops.BlockMma) and type(op.a) is Fragment
+                if isinstance(op, ops.BlockMma)
+                and (type(op.a) is Fragment or id(op) in self._group_rows)
             ]
         )
         for op in everything:
@@ -244,10 +249,11 @@ class Placement:
                 reached.append(neighbour)
 
     def _note(self, op: ops.Execute | ops.BlockMma, depth: int) -> MmaSpec:
-        spec = self.spec(op)
+        of_warps = self.spec(op)
+        spec = self._group_rows.get(id(op), of_warps)
         asked = (op.acc.rows, op.acc.cols, depth)
         padded = Shape(*(cdiv(x, y) * y for x, y in zip(asked, (spec.m, spec.n, spec.k))))
         note = f"{Shape(*asked)} by {spec.instruction}"
         note += f", padded to {padded}" if padded != Shape(*asked) else ""
         self.notes[note + ("" if spec.native else ", not native")] = None
-        return spec
+        return of_warps

@@ -3,7 +3,7 @@
 from coopmat.ir import opcodes, ops, walk
 from coopmat.ir.builder import Builder, Expr, Scalar
 from coopmat.ir.kernel import Kernel, Parameter
-from coopmat.ir.values import Const, Fragment, Memory, Operand, Value, Variable, View, const
+from coopmat.ir.values import Const, Fragment, Memory, Operand, Origin, Value, Variable, View, const
 from coopmat.ir.verifier import verify
 from coopmat.ir.window import Window
 
@@ -15,6 +15,7 @@ __all__ = [
     "Kernel",
     "Memory",
     "Operand",
+    "Origin",
     "Parameter",
     "Scalar",
     "Value",

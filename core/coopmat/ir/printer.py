@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from coopmat.ir import walk
 from coopmat.ir.ops import AnyOp, CellFunction, Compute, Region, Scaling, Stage
-from coopmat.ir.values import Const, Fragment, Memory, Value, Variable, View
+from coopmat.ir.values import Const, Fragment, Memory, Origin, Value, Variable, View
 
 if TYPE_CHECKING:
     from coopmat.ir.kernel import Kernel
@@ -72,7 +72,12 @@ class _Printer:
             case View():
                 memory, offset = self.text(item.memory), self.text(item.offset)
                 shape, strides, guard = map(self.text, (item.shape, item.strides, item.guard))
-                return f"{memory}[{offset} + {shape} by {strides} if {guard}]"
+                origin = f" {self.text(item.origin)}" if item.origin else ""
+                return f"{memory}[{offset} + {shape} by {strides} if {guard}]{origin}"
+            case Origin():
+                axes = ", ".join(f"{n}{':' * whole}" for n, whole in zip(item.axes, item.to_edge))
+                array = f"{self.text(item.shape)} by {self.text(item.strides)}"
+                return f"from {self.text(item.corner)} along ({axes}) of {array}"
             case Stage():
                 tile = self.text((item.memory, item.offset, item.strides))
                 return f"{self.text(item.source)} in {item.rows}x{item.cols} tiles as {tile}"

@@ -70,6 +70,18 @@ class Memory:
 
 
 @node
+class Origin:
+    """Where a view lies in the array argument that it was cut from, for a copy engine that takes
+    coordinates. `corner` is inside the array whenever the view holds anything."""
+
+    shape: tuple[Operand, ...]  # the array's: params and constants
+    strides: tuple[Operand, ...]
+    corner: tuple[Operand, ...]
+    axes: tuple[int, ...]  # the array's axis for each of the view's
+    to_edge: tuple[bool, ...]  # for each of the view's axes: it is known to end with the array
+
+
+@node
 class View:
     """A strided window on memory. While `guard` is false it holds nothing."""
 
@@ -78,6 +90,7 @@ class View:
     shape: tuple[Operand, ...]
     strides: tuple[Operand, ...]
     guard: Operand
+    origin: Origin | None = None
 
 
 @node

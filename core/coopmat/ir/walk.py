@@ -64,6 +64,8 @@ def _entities(items: Iterable[Any]) -> list[Entity]:
             found += _entities(item)
         elif kind is View:
             found += _entities((item.memory, item.offset, item.shape, item.strides, item.guard))
+            if origin := item.origin:
+                found += _entities((origin.shape, origin.strides, origin.corner))
         elif kind is Stage:
             found += _entities((item.source,))
         elif kind is Scaling:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from coopmat.ir.builder import Builder, Expr, Scalar
-from coopmat.ir.values import Memory, View
+from coopmat.ir.values import Memory, Origin, View
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +34,9 @@ class Window:
         start = builder.expr(offset, builder.index)
         return Window(memory, start, indices(shape), indices(strides), builder.expr(guard))
 
-    def view(self) -> View:
+    def view(self, origin: Origin | None = None) -> View:
         shape, strides = (tuple(x.operand for x in items) for items in (self.shape, self.strides))
-        return View(self.memory, self.offset.operand, shape, strides, self.guard.operand)
+        return View(self.memory, self.offset.operand, shape, strides, self.guard.operand, origin)
 
     @property
     def T(self) -> Window:

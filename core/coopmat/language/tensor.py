@@ -4,17 +4,48 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError
-from coopmat.ir import Expr, Memory, View, Window, ops
+from coopmat.ir import Expr, Memory, Origin, View, Window, ops
 from coopmat.ir.builder import SCALARS
 from coopmat.language.context import current
 from coopmat.language.signature import NARROW_LIMIT
 
 Index = Any  # an int at compile time, or an Expr
+
+
+class Cut(NamedTuple):
+    """How a view was cut from an array argument. The fields are those of `ir.Origin`."""
+
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    corner: tuple[Index, ...]
+    axes: tuple[int, ...]
+    to_edge: tuple[bool, ...]
+
+    @staticmethod
+    def whole(shape: tuple[Index, ...], strides: tuple[Index, ...]) -> Cut:
+        rank = len(shape)
+        return Cut(shape, strides, (0,) * rank, tuple(range(rank)), (True,) * rank)
+
+    def narrowed(self, keys: list[Any], starts: list[Index]) -> Cut:
+        """After an integer or a slice with a step of 1 on each axis."""
+        corner, axes, to_edge = list(self.corner), [], []
+        for key, start, axis, whole in zip(keys, starts, self.axes, self.to_edge):
+            first = corner[axis]
+            corner[axis] = start if isinstance(first, int) and not first else first + start
+            if isinstance(key, slice):
+                axes.append(axis)
+                to_edge.append(whole and key.stop is None)
+        return Cut(self.shape, self.strides, tuple(corner), tuple(axes), tuple(to_edge))
+
+    def origin(self) -> Origin:
+        b = current()
+        shape, strides, corner = (tuple(b.expr(x, b.index).operand for x in xs) for xs in self[:3])
+        return Origin(shape, strides, corner, self.axes, self.to_edge)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +61,7 @@ class Tensor:
     strides: tuple[Index, ...]  # in elements
     offset: Index = 0
     guard: Any = True
+    cut: Cut | None = None  # if it is a box of neighbouring cells in an array argument
 
     @property
     def dtype(self) -> DType:
@@ -41,7 +73,9 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+        cut = self.cut
+        cut = cut and cut._replace(axes=cut.axes[::-1], to_edge=cut.to_edge[::-1])
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1], cut=cut)
 
     def __repr__(self) -> str:
         return f"the {self.ndim}-dimensional {self.dtype} tensor {self.memory.name}"
@@ -76,14 +110,15 @@ class Tensor:
         axes = iter(enumerate(zip(self.shape, self.strides)))
         shape: list[Index] = []
         strides: list[Index] = []
-        offset, guard = self.offset, self.guard
+        offset, guard, cut, starts = self.offset, self.guard, self.cut, []
         for item in keys:
             if item is None:
-                shape, strides = [*shape, 1], [*strides, 0]
+                shape, strides, cut = [*shape, 1], [*strides, 0], None
                 continue
             axis, (extent, stride) = next(axes)
             if isinstance(item, slice):
                 start, length, step = _slice(item, extent)
+                cut = cut if step == 1 else None
                 shape, strides = (
                     [*shape, length],
                     [*strides, stride if step == 1 else stride * step],
@@ -92,7 +127,9 @@ class Tensor:
                 start, inside = _index(item, extent, f"axis {axis} of {self.memory.name}")
                 guard = guard & inside
             offset = offset + start * stride
-        return Tensor(self.memory, tuple(shape), tuple(strides), offset, guard)
+            starts.append(start)
+        cut = cut.narrowed(keys, starts) if cut and len(shape) > 1 else None
+        return Tensor(self.memory, tuple(shape), tuple(strides), offset, guard, cut)
 
     def as_matrix(self, rows: int, cols: int, stride: Index, order: str = "row") -> Tensor:
         """A flat buffer as a matrix whose rows (or with "col", columns) are `stride` numbers apart.
@@ -139,9 +176,10 @@ class Tensor:
         return self
 
     def view(self) -> View:
-        return Window.of(
+        window = Window.of(
             current(), self.memory, self.shape, self.strides, self.offset, self.guard
-        ).view()
+        )
+        return window.view(self.cut.origin() if self.cut else None)
 
 
 def matrix(tensor: Any, user: str) -> Tensor:

@@ -23,7 +23,7 @@ from coopmat.language.signature import (
     ScalarType,
     TensorType,
 )
-from coopmat.language.tensor import Tensor
+from coopmat.language.tensor import Cut, Tensor
 from coopmat.lock import exclusive
 
 
@@ -155,7 +155,8 @@ class _Parameters:
             if kind.backwards
             else 0
         )
-        return Tensor(memory, tuple(shape), tuple(strides), offset)
+        cut = None if kind.backwards else Cut.whole(tuple(shape), tuple(strides))
+        return Tensor(memory, tuple(shape), tuple(strides), offset, cut=cut)
 
     def _integer(self, name: str, part: str, axis: int, low: int, multiple_of: int) -> Expr:
         parameter = Parameter(self.builder.value(self.builder.index), low, self.limit, multiple_of)

@@ -129,7 +129,7 @@ def attend(
 def _sized(view: Tensor, size: int, form: Form) -> Tensor:
     """`view` with what is known of it as constants, which saves most of a copy's addressing."""
     strides = (size, 1) if form.dense else view.strides
-    return Tensor(view.memory, (view.shape[0], size), strides, view.offset, view.guard)
+    return Tensor(view.memory, (view.shape[0], size), strides, view.offset, view.guard, view.cut)
 
 
 def _power(x: Any, largest: Any, factor: Any) -> Any:

@@ -98,6 +98,14 @@ class BackendHooks:
         """
 
     @hookspec(firstresult=True)
+    def coopmat_kernel(self, lowering: Lowering, kernel: ir.Kernel) -> bool | str | None:
+        """Lowers the whole kernel, for a back end that adds warps or setup of its own around it.
+
+        Default: `lowering.lower(kernel.body)`. This hook alone may give up half way, by returning
+        the reason as text: core drops what it wrote, notes the reason, and takes the default.
+        """
+
+    @hookspec(firstresult=True)
     def coopmat_declare_fragment(
         self, lowering: Lowering, fragment: ir.Fragment, tiling: Tiling, block_wide: bool
     ) -> Home | None:
