@@ -57,3 +57,14 @@ def multiply(a: Any, b: Any, bias: Any, out: Any, kernel: Any = _tuned, **tile: 
         return blocks, len(a) if batched else 1
 
     kernel[grid](a, b, bias, out, m, n, k, *strides, a.itemsize, _SUMMED[a.itemsize], **tile)
+
+
+def f16_source() -> Any:
+    """For compiling without a GPU: what the launcher would make of large, aligned f16 matrices."""
+    constants = {"bias": None, "a_col": 1, "b_col": 1, "itemsize": 2, "depth_bytes": 64}
+    fixed = constants | {"summed": tl.float32, "rows": 128, "cols": 128}
+    names = product.arg_names
+    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names) if name not in fixed}
+    types = dict.fromkeys(fixed, "constexpr") | dict.fromkeys(("a", "b", "out"), "*fp16")
+    signature = {name: types.get(name, "i32") for name in names}
+    return triton.compiler.ASTSource(product, signature, fixed, aligned)

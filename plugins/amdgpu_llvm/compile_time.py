@@ -29,21 +29,11 @@ def _triton() -> Callable[[str], object]:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from benchmarks.triton_matmul import product
-
-    # What its launcher would specialise such a call on.
-    constants = {"bias": None, "a_col": 1, "b_col": 1, "itemsize": 2, "depth_bytes": 64}
-    fixed = constants | {"summed": triton.language.float32, "rows": 128, "cols": 128}
-    names = product.arg_names
-    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names) if name not in fixed}
+    from benchmarks.triton_matmul import f16_source
 
     def build(target: str) -> object:
-        types = dict.fromkeys(fixed, "constexpr")
-        types |= dict.fromkeys(("a", "b", "out"), "*fp16")
-        signature = {name: types.get(name, "i32") for name in names}
-        source = triton.compiler.ASTSource(product, signature, fixed, aligned)
         chip = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
-        return triton.compile(source, chip, {"num_warps": 4, "num_stages": 2})
+        return triton.compile(f16_source(), chip, {"num_warps": 4, "num_stages": 2})
 
     return build
 
