@@ -103,6 +103,10 @@ class Accelerator(Device):
         """What is equal for all the ways to name one stream: an integer, if libraries share it."""
         return stream
 
+    def capturing(self, stream: Any) -> bool:
+        """Whether work on `stream` is being recorded as a graph, so that nothing may wait."""
+        return False
+
     def order(self, first: Any, then: Any) -> None:
         """Makes later work on the stream `then` wait for the work so far on `first`."""
         self.synchronize(first)

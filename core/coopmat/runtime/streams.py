@@ -26,6 +26,13 @@ def current(array: Array) -> int | None:
     return None if array.library is None else array.library.stream()
 
 
+def choose(device: Accelerator, arrays: Sequence[Array], asked: Any) -> Any:
+    """The stream that was `asked` for, else that of the first array that has one."""
+    if asked is not None:
+        return asked
+    return next((x for x in map(current, arrays) if x is not None), device.default_stream)
+
+
 def in_common(arrays: Sequence[Array]) -> Callable[[], int | None] | None:
     """What gives the stream for `arrays`, if a launch there needs nothing else of `launch`."""
     first = arrays[0].library if arrays else None
@@ -38,11 +45,11 @@ def launch(
 ) -> None:
     """Calls `start(stream)`, for work on `arrays` that are on `device`.
 
-    The stream is the one `asked` for, else that of the first array that has one. The work follows
-    what each library has queued. If none was asked for, what each queues next follows the work.
+    The work follows what each library has queued. If no stream was `asked` for, what each queues
+    next follows the work.
     """
     theirs, default = list(map(current, arrays)), device.default_stream
-    stream = next((x for x in theirs if x is not None), default) if asked is None else asked
+    stream = choose(device, arrays, asked)
     handle = device.stream_handle(stream)
     # Arrays without streams are on the default one, unless the caller is seeing to the order.
     others = {default if x is None else x for x in theirs if x is not None or asked is None}

@@ -78,13 +78,17 @@ class Gpu(Accelerator):
     def stream_handle(self, stream: Any) -> int:
         return streams.canonical(stream)
 
+    def capturing(self, stream: Any) -> bool:
+        return self.driver.capturing(streams.canonical(stream))
+
     def order(self, first: Any, then: Any) -> None:
-        self.driver.order(first, then)
+        # A graph cannot wait for what is outside it: whoever launches the graph sees to that.
+        if not (self.capturing(first) or self.capturing(then)):
+            self.driver.order(first, then)
 
     def hold(self, stream: Any, owners: object) -> None:
-        # What a graph uses is kept alive by whoever replays it.
-        if ended := self.driver.mark(stream):
-            self._held.add(streams.canonical(stream), ended, owners)
+        if not self.capturing(stream):  # what a graph uses is kept alive by whoever replays it
+            self._held.add(streams.canonical(stream), self.driver.mark(stream), owners)
 
     def upload(self, address: int, host_address: int, size: int) -> None:
         self.driver.upload(address, host_address, size)

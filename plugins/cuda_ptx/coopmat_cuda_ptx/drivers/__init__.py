@@ -37,10 +37,12 @@ class Driver(Protocol):
 
     def allocate_on(self, stream: Any, size: int) -> tuple[int, object]: ...
 
+    def capturing(self, handle: int) -> bool: ...
+
     def order(self, first: Any, then: Any) -> None: ...
 
-    def mark(self, stream: Any) -> Callable[[], bool] | None:
-        """What tells whether the work so far on `stream` has ended. None during a capture."""
+    def mark(self, stream: Any) -> Callable[[], bool]:
+        """What tells whether the work so far on `stream` has ended."""
 
     def upload(self, address: int, host_address: int, size: int) -> None: ...
 

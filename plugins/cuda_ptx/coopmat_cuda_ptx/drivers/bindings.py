@@ -69,6 +69,7 @@ class Bindings:
         self._has_pools = self._attribute("MEMORY_POOLS_SUPPORTED")
         self._ordering = Ordering(self._call, self._answer)
         self.order, self.mark = self._ordering.order, self._ordering.mark
+        self.capturing = self._ordering.capturing
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -14,8 +14,6 @@ from coopmat_cuda_ptx.drivers.streams import handle_of
 
 Ended = Callable[[], bool]  # whether some work has
 
-_DEFAULT_STREAMS = (0, 1)  # which cannot be captured
-
 
 class Ordering:
     """For cuda-bindings. `call` raises the driver's errors, and `answer` returns them."""
@@ -23,30 +21,23 @@ class Ordering:
     def __init__(self, call: Callable[..., Any], answer: Callable[..., tuple[Any, ...]]) -> None:
         self._call, self._answer = call, answer
 
-    def _is_captured(self, stream: int) -> bool:
-        return stream not in _DEFAULT_STREAMS and bool(
-            self._call("look at a stream", cu.cuStreamIsCapturing, stream)
-        )
+    def capturing(self, handle: int) -> bool:
+        # The default stream cannot be captured, and to ask about it during a capture is an error.
+        return bool(handle and self._call("look at a stream", cu.cuStreamIsCapturing, handle))
 
-    def _recorded(self, stream: int) -> tuple[Any, Owner]:
+    def _recorded(self, stream: Any) -> tuple[Any, Owner]:
         flags = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         event = self._call("make an event", cu.cuEventCreate, flags)
         owner = Owner(self._answer, cu.cuEventDestroy, event)
-        self._call("record an event", cu.cuEventRecord, event, stream)
+        self._call("record an event", cu.cuEventRecord, event, handle_of(stream))
         return event, owner
 
     def order(self, first: Any, then: Any) -> None:
-        first, then = handle_of(first), handle_of(then)
-        # A graph cannot wait for what is outside it: whoever launches the graph sees to that.
-        if not (self._is_captured(first) or self._is_captured(then)):
-            event, _owner = self._recorded(first)
-            self._call("order two streams", cu.cuStreamWaitEvent, then, event, 0)
+        event, _owner = self._recorded(first)
+        self._call("order two streams", cu.cuStreamWaitEvent, handle_of(then), event, 0)
 
-    def mark(self, stream: Any) -> Ended | None:
-        if self._is_captured(handle := handle_of(stream)):
-            return None
-        recorded = self._recorded(handle)
-        pending = cu.CUresult.CUDA_ERROR_NOT_READY
+    def mark(self, stream: Any) -> Ended:
+        recorded, pending = self._recorded(stream), cu.CUresult.CUDA_ERROR_NOT_READY
         return lambda: bool(self._answer(cu.cuEventQuery, recorded[0])[0] != pending)
 
     def allocate(self, stream: Any, size: int) -> tuple[int, object]:

@@ -107,6 +107,9 @@ class PyCuda:
     def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
         return self.allocate(size)  # PyCUDA has no memory in stream order
 
+    def capturing(self, handle: int) -> bool:
+        return False  # PyCUDA has no graphs
+
     def order(self, first: Any, then: Any) -> None:
         self.synchronize(first)
 

@@ -1,17 +1,19 @@
 """Other libraries' arrays, by `__cuda_array_interface__` and by DLPack."""
 
 import ctypes
+import weakref
 
 import ml_dtypes
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import coopmat as cm
 
-from .tools import add, integers, product, side_stream
+from .tools import add, call, integers, product, side_stream
 
 pytestmark = pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
 
@@ -53,6 +55,57 @@ def test_the_stream_that_an_array_names_is_waited_for(device):
         add.launch(Foreign(source, stream=int(stream)), out, 1.0)
 
         assert (out.numpy() == 2).all()
+
+
+def test_work_goes_to_the_stream_that_an_array_names_and_holds_the_array(device, stand_in):
+    values = device.array(np.zeros(32, np.float32))
+    with side_stream(device) as stream:
+        foreign = Foreign(values, stream=int(stream))
+        alive = weakref.ref(foreign)
+
+        add.launch(foreign, foreign, 1.0)
+        del foreign
+
+        assert stand_in.launches[-1].stream == int(stream)
+        assert alive()
+        device.synchronize(stream)
+        assert not alive()
+
+
+def test_a_later_launch_lets_go_of_arrays_whose_work_has_ended(device):
+    values = device.array(np.zeros(32, np.float32))
+    with side_stream(device) as stream:
+        arrays = [Foreign(values), Foreign(values)]
+        alive = list(map(weakref.ref, arrays))
+        add.launch(values, arrays.pop(0), 1.0, stream=stream)
+        call(cu.cuStreamSynchronize, stream)
+
+        add.launch(values, arrays.pop(0), 1.0, stream=stream)
+
+        assert [bool(ref()) for ref in alive] == [False, True]
+        device.synchronize()
+
+
+@pytest.mark.parametrize("protocol", ["__cuda_array_interface__", "__dlpack__"])
+def test_our_arrays_are_shared_once_their_work_has_ended(device, stand_in, protocol):
+    values = cm.device("cuda:1").array(np.zeros((4, 32), np.float32))
+    add.launch(values[1], values[1], 1.0)
+    view = values[1::2, 3:].T
+
+    shared = getattr(view, protocol)
+    other = type("Other", (), {protocol: staticmethod(shared) if callable(shared) else shared})
+    read = cm.Array.of(other())
+
+    assert not stand_in.launches[-1].function.context.queue
+    assert (read.address, read.shape, read.strides) == (view.address, (29, 2), (1, 64))
+    assert (read.dtype, read.device) == (cm.f32, values.device)
+
+
+def test_only_a_gpu_s_arrays_have_the_interface(device):
+    assert not hasattr(cm.Array.of(np.ones(3)), "__cuda_array_interface__")
+    assert not hasattr(cm.packed(device.empty(4, cm.u8), cm.e2m1), "__cuda_array_interface__")
+    assert device.empty(4, cm.e5m2).__cuda_array_interface__["typestr"] == "|V1"
+    assert np.from_dlpack(device.array([1, 2]), device="cpu").tolist() == [1, 2]
 
 
 def test_an_epilogue_may_index_one(device):

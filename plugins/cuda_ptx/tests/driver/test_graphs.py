@@ -1,33 +1,56 @@
 """Launches inside CUDA graphs, which PyCUDA does not have."""
 
+import numpy as np
 import pytest
-from cuda.bindings import driver as cu
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import coopmat as cm
 
-from .tools import call, integers, product, side_stream
+from .tools import captured, integers, overwrite, product, side_stream
 
 pytestmark = pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
 
 
-def test_a_warm_launch_can_be_captured_and_replayed(device):
+def test_g5_a_warm_launch_can_be_captured_and_replayed(device):
     a, b = integers(48, 32), integers(32, 64)
     with side_stream(device) as stream:
         held = [device.array(a), device.array(b)]
         out = cm.matmul(*held)
         device.synchronize()
-        call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
-        try:
+        with captured(stream) as replay:
             cm.matmul(*held, out=out, stream=stream)
-        finally:
-            graph = call(cu.cuStreamEndCapture, stream)
-        replay = call(cu.cuGraphInstantiate, graph, 0)
-        a = integers(48, 32, seed=1)
-        device.upload(held[0].address, a.ctypes.data, a.nbytes)
+        overwrite(held[0], a := integers(48, 32, seed=1))
 
-        call(cu.cuGraphLaunch, replay, stream)
+        replay()
 
         assert_array_equal(out.numpy(), product(a, b))
-        call(cu.cuGraphExecDestroy, replay)
-        call(cu.cuGraphDestroy, graph)
+
+
+def test_a_temporary_is_made_and_freed_inside_the_graph(device):
+    a, b = integers(32, 32), np.eye(32, dtype=np.float16)[::-1] * 2
+    with side_stream(device) as stream:
+        x, y = device.array(a), device.array(b)
+        cm.matmul(x, y, out=x)
+        device.synchronize()
+        with captured(stream) as replay:
+            cm.matmul(x, y, out=x, stream=stream)
+
+        replay()
+        replay()
+
+        assert_array_equal(x.numpy(), 8 * a[:, ::-1])
+
+
+def test_attention_over_shared_out_keys_can_be_captured(device):
+    q, k, v = integers(1, 1, 1, 16), integers(1, 1, 1024, 16), integers(1, 1, 1024, 16, seed=1)
+    with side_stream(device) as stream:
+        held = list(map(device.array, (q, k, v)))
+        out = cm.attention(*held)
+        device.synchronize()
+        with captured(stream) as replay:
+            cm.attention(*held, out=out, stream=stream)
+        overwrite(held[0], np.zeros_like(q))
+
+        replay()
+
+        assert_allclose(out.numpy(), v.astype(np.float64).mean(2, keepdims=True), 2**-10, 2**-20)

@@ -1,6 +1,7 @@
 """What PyCUDA's users keep: their contexts, streams and GPUArrays."""
 
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import coopmat as cm
 
-from .tools import add, current_context, integers, product, pycuda_context
+from .tools import add, current_context, integers, product, pycuda_context, side_stream
 
 pytestmark = pytest.mark.parametrize("device", ["pycuda:0"], indirect=True)
 
@@ -38,6 +39,25 @@ def test_views_of_gpuarrays_are_read_and_written_in_place(device):
         cm.matmul(gpuarray.to_gpu(a)[38:0:-2, 1::3], gpuarray.to_gpu(b).T, out=out[1:58:3, 3:20])
 
         assert_array_equal(out.get(), whole)
+
+
+def test_a_gpuarray_lives_until_the_work_on_its_stream_has_ended(device, stand_in):
+    from pycuda import gpuarray
+
+    with side_stream(device) as stream:
+        source, out = (gpuarray.to_gpu(np.ones(32, np.float32)) for _ in range(2))
+        alive = weakref.ref(source)
+        device.synchronize()
+
+        add.launch(source, out, 1.0, stream=stream)
+        del source
+
+        assert alive() is not None
+        assert stand_in.launches[-1].function.context.queue
+        device.synchronize(stream)
+        assert alive() is None
+        assert (out.get() == 2).all()
+        del out
 
 
 def test_empty_gpuarrays_have_no_memory_but_multiply(device):

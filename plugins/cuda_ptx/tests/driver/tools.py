@@ -58,6 +58,29 @@ def pycuda_context(index=0):
 
 
 @contextlib.contextmanager
+def captured(stream):
+    """Records the work on `stream`, and gives what replays it there."""
+    graphs = []
+
+    def replay():
+        ready = call(cu.cuGraphInstantiate, graphs[0], 0)
+        call(cu.cuGraphLaunch, ready, stream)
+        call(cu.cuStreamSynchronize, stream)
+        call(cu.cuGraphExecDestroy, ready)
+
+    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    try:
+        yield replay
+    finally:
+        graphs.append(call(cu.cuStreamEndCapture, stream))
+
+
+def overwrite(array, values):
+    array = cm.Array.of(array)
+    array.device.upload(array.address, values.ctypes.data, values.nbytes)
+
+
+@contextlib.contextmanager
 def side_stream(device):
     """A stream of the device's own binding that does not wait for the default one."""
     flag = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
