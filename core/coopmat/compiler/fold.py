@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from coopmat.dtypes import DType, boolean
+from coopmat.dtypes import DType, boolean, e8m0
 from coopmat.ir import Const, Expr, Operand, opcodes
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 @functools.lru_cache(maxsize=1 << 14)
 def evaluated(opcode: str, args: tuple[Const, ...], dtype: DType, width: int) -> Const | None:
     """The result on constants, unless it is a vector of differing elements."""
+    if opcode == "convert" and not args[0].bits and e8m0 not in (args[0].dtype, dtype):
+        return Const(dtype, 0, width)  # without ml_dtypes, whose import outlasts ten compilations
     with np.errstate(all="ignore"):
         result = opcodes.evaluate(opcode, [opcodes.as_array(arg) for arg in args], dtype)
     bits = set(result.view(f"u{dtype.itemsize}").tolist())

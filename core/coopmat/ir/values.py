@@ -127,6 +127,8 @@ def const(value: float, dtype: DType, width: int = 1) -> Const:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _number(dtype: DType, bits: int) -> Any:
+    if dtype.is_float and not bits and dtype is not dtypes.e8m0:
+        return 0.0  # without importing ml_dtypes
     if dtype.is_float:
         return float(np.array(bits, f"u{dtype.itemsize}").view(dtype.numpy))
     if dtype is dtypes.boolean:
