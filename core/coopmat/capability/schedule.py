@@ -20,6 +20,8 @@ class MatmulProblem:
     acc: DType
     aligned: bool  # both operands are contiguous along an axis, in rows aligned to 16 bytes
     workers: int | None = None  # how many blocks the device runs side by side, if it is known
+    along_k: tuple[bool, bool] = (True, False)  # whether a, and b, are contiguous along k
+    along_k: bool = False  # both operands are contiguous along k, as in `x @ w.T`
 
 
 @dataclass(frozen=True)

@@ -46,8 +46,9 @@ class Plan:
         *batch, m, n = views.out[0]
         sizes = math.prod(batch), m, n, views.a[0][-1]
         aligned = is_aligned(a.viewed(*views.a)) and is_aligned(b.viewed(*views.b))
+        along_k = views.a[1][-1] == views.b[1][-2] == 1
         problem = MatmulProblem(
-            *sizes, a.dtype, b.dtype, types.operands, types.acc, aligned, workers
+            *sizes, a.dtype, b.dtype, types.operands, types.acc, aligned, workers, along_k
         )
         self.schedule = _schedule(target, problem)
         depth = self.schedule.tile.k

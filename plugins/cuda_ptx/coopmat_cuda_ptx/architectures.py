@@ -60,6 +60,10 @@ class Architecture:
         return _number(self.table)
 
     @property
+    def has_wgmma(self) -> bool:
+        return False
+
+    @property
     def ptx_target(self) -> str:
         return self.chip if self.table.endswith("a") else self.table
 

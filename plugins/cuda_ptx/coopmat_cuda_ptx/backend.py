@@ -23,6 +23,9 @@ from coopmat.sdk import (
 )
 from coopmat_cuda_ptx import emitter, pipeline, ptxas, schedules, table, transport, widening
 from coopmat_cuda_ptx.architectures import Architecture
+from coopmat_cuda_ptx.hopper import roles
+from coopmat_cuda_ptx.hopper import rows as hopper_rows
+from coopmat_cuda_ptx.hopper import schedules as hopper_schedules
 
 _REGISTERS = 255  # of one thread
 
@@ -43,6 +46,7 @@ class Backend:
             + stand_in * (architecture.chip != architecture.table),
             lanes=32,
             mma=table.rows(architecture),
+            group_mma=hopper_rows.rows() if architecture.has_wgmma else (),
             shared_bytes=architecture.shared_bytes,
             conversions=(cm.f16, cm.bf16, cm.tf32) if architecture.number >= 80 else (cm.f16,),
             features=tuple(name for name, number in first.items() if architecture.number >= number),
@@ -54,11 +58,20 @@ class Backend:
 
     @hookimpl
     def coopmat_matmul_schedule(self, target: cm.Target, problem: MatmulProblem) -> Schedule:
-        return schedules.matmul_schedule(target, problem, self.has_async_copy)
+        own = target.group_mma and hopper_schedules.matmul_schedule(target, problem)
+        return own or schedules.matmul_schedule(target, problem, self.has_async_copy)
 
     @hookimpl
     def coopmat_attention_schedule(self, problem: AttentionProblem) -> Schedule | None:
+        if self.architecture.has_wgmma and (
+            own := hopper_schedules.attention_schedule(self.target, problem)
+        ):
+            return own
         return schedules.attention_schedule(problem) if self.has_async_copy else None
+
+    @hookimpl
+    def coopmat_kernel(self, lowering: Lowering, kernel: ir.Kernel) -> bool | str | None:
+        return roles.lower(lowering, kernel) if self.architecture.has_wgmma else None
 
     @hookimpl
     def coopmat_declare_fragment(

@@ -9,7 +9,10 @@ from coopmat import ir, sdk
 from coopmat.ir import ops
 from coopmat_cuda_ptx import arithmetic, instructions
 from coopmat_cuda_ptx.architectures import Architecture
+from coopmat_cuda_ptx.hopper.launch import MAP_BYTES, Recipe
+from coopmat_cuda_ptx.hopper.ptx import Operands
 from coopmat_cuda_ptx.names import entry_name, identifier
+from coopmat_cuda_ptx.widening import TIMES_256
 from coopmat_cuda_ptx.writer import Writer, braces, is_packed, register_type, type_name
 
 _ALL_LANES = "0xffffffff"
@@ -43,18 +46,30 @@ class _Emitter:
         self.w = Writer(kernel.names)
         self.version = architecture.ptx_version
         self.shared, shared_bytes = kernel.shared_layout()
+        # With a recipe, the block has a producer's warps too, and tensor maps follow the params.
+        last = kernel.body[-1] if kernel.body else None
+        self.recipe = Recipe.of(last.name) if isinstance(last, ops.Intrinsic) else None
         self.bases: dict[int, str] = {}  # the address of each global memory
         self.sums: dict[int, tuple[ir.Operand, int]] = {}  # values that are another plus a constant
         self.ends: list[tuple[int, sdk.Location | None]] = []  # for `sdk.origins`
         self.loops: list[dict[str, str]] = []  # where each kind of jump goes
         if shared_bytes:
-            self.w.globals.append(".extern .shared .align 128 .b8 shared_memory[];")
+            align = max(128, *(memory.align for memory in self.shared))
+            self.w.globals.append(f".extern .shared .align {align} .b8 shared_memory[];")
             self.shared_base = self.w.result("mov.u32", "shared_memory")
 
     def module(self) -> str:
         w, kernel = self.w, self.kernel
         params = [self._parameter(i, param) for i, param in enumerate(kernel.params)]
-        self.region(kernel.body)
+        limits = [f".reqntid {kernel.threads}, 1, 1"]
+        if recipe := self.recipe:
+            params += [
+                f"\t.param .align 64 .b8 map{i}[{MAP_BYTES}]" for i in range(len(recipe.maps))
+            ]
+            limits = [f".reqntid {recipe.threads}, 1, 1"]
+            limits += [f".maxnreg {recipe.registers}"] * bool(recipe.registers)
+            w.globals.append(str(recipe))
+        self.region(kernel.body[:-1] if recipe else kernel.body)
         w("ret")
         lines = [
             ".version {}.{}".format(*self.version),
@@ -64,7 +79,7 @@ class _Emitter:
             f".visible .entry {entry_name(kernel)}(",
             ",\n".join(params),
             ")",
-            f".reqntid {kernel.threads}, 1, 1",
+            *limits,
             "{",
             *w.declarations(),
             *w.lines,
@@ -215,7 +230,10 @@ class _Emitter:
         self.w("cp.async.wait_group", op.pending)
 
     def _barrier(self, op: ops.Barrier) -> None:
-        self.w(*(("bar.sync", "0") if op.scope == "block" else ("bar.warp.sync", _ALL_LANES)))
+        if op.scope == "warp":
+            self.w("bar.warp.sync", _ALL_LANES)
+        else:  # a producer takes no part in the user's barriers
+            self.w("bar.sync", *((1, self.kernel.threads) if self.recipe else (0,)))
 
     def _shuffle(self, op: ops.Shuffle) -> None:
         w, lane, kind = self.w, self.word(op.lane), register_type(op.out.dtype)
@@ -237,10 +255,26 @@ class _Emitter:
         instructions.mma(self.w, op, spec)
 
     def _intrinsic(self, op: ops.Intrinsic) -> None:
-        w = self.w  # there is just one: `widening.TIMES_256`
+        w = self.w
+        if self.recipe and op.name != TIMES_256:
+            self._lines(op)
+            return
         factor = w.registers(ir.const(256, cm.f16))[0]
         for to, halves in zip(w.new(op.outs[0]), w.registers(op.args[0])):
             w("mul.rn.f16x2", to, halves, factor)
+
+    def _lines(self, op: ops.Intrinsic) -> None:
+        """An intrinsic that `hopper.ptx` has made."""
+        w = self.w
+        fields = [w.new(out) for out in op.outs]
+        fields += [w.registers(x) if x.width > 1 else w.operands(x) for x in op.args]
+        for item in (*op.reads, *op.changes):
+            if isinstance(item, ir.Variable):
+                fields.append(w.operands(item))
+            elif item.space == "shared":
+                fields.append([self.shared_base, str(self.shared[item])])
+        for line in op.name.format(*map(Operands, fields)).split("; "):
+            w(line)
 
     def _load_matrix(self, op: ops.LoadMatrix) -> None:
         registers = self.w.new(op.out)

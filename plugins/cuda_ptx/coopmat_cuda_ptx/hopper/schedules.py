@@ -1,0 +1,61 @@
+"""Tiles, warps and stages for `cm.matmul` and `cm.attention` on this path, or None to leave it.
+
+They follow from the chip's published rates and limits, not from timings.
+"""
+
+from __future__ import annotations
+
+import coopmat as cm
+from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
+from coopmat_cuda_ptx.hopper import stores
+from coopmat_cuda_ptx.hopper.panels import ALIGNMENT
+
+_USUAL_MULTIPROCESSORS = 132
+_STEP_BYTES = 128  # along k: one swizzled row
+_MOST_STAGES = 6
+
+# Rows, columns and warps, largest first.
+TILES = [(128, 256, 8), (128, 192, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32, 4)]
+
+
+def _stages(target: cm.Target, step_bytes: int, warps: int, blocks: int = 1) -> int:
+    """As many as leave room for the result's way out, with `blocks` on a multiprocessor."""
+    room = target.shared_bytes // blocks - stores.room_needed(warps) - ALIGNMENT
+    return min(room // step_bytes, _MOST_STAGES)
+
+
+def matmul_schedule(target: cm.Target, problem: MatmulProblem) -> Schedule | None:
+    stored = [cm.tf32 if x is cm.f32 else x for x in (problem.a, problem.b)]
+    depth = _STEP_BYTES // problem.a.itemsize
+    if not (problem.aligned and target.group_rows(*problem.operands, problem.acc)):
+        return None
+    if tuple(stored) != problem.operands or not (problem.along_k or problem.a.bits == 16):
+        return None
+    # Small products would fill little of the least tile. Few rows are bound by memory anyway.
+    if problem.k < depth or problem.n < 32 or (problem.m <= 32 and problem.n * problem.k < 1 << 18):
+        return None
+    workers, steps = problem.workers or _USUAL_MULTIPROCESSORS, cm.cdiv(problem.k, depth)
+
+    def cycles(tile: tuple[int, int, int]) -> float:
+        """A step takes as long as its products or its bytes from L2. Then the result is stored."""
+        rows, cols, _ = tile
+        count = problem.batch * cm.cdiv(problem.m, rows) * cm.cdiv(problem.n, cols)
+        step = max(rows * cols / 32, 2.5 * (rows + cols))
+        return float(cm.cdiv(count, workers) * (steps * step + rows * cols / 16 + 500))
+
+    rows, cols, warps = min(TILES, key=cycles)
+    # A lone warpgroup leaves the tensor cores idle as it stores, unless a second block is there.
+    stages = _stages(target, (rows + cols) * _STEP_BYTES, warps, 8 // warps)
+    return Schedule(cm.Shape(rows, cols, depth), warps, stages)
+
+
+def attention_schedule(target: cm.Target, problem: AttentionProblem) -> Schedule | None:
+    if problem.dtype.bits != 16 or not problem.aligned or problem.queries <= 32:
+        return None
+    # A thread holds its rows' queries, sums and scores at once. Alone, a warpgroup has more room.
+    held = problem.size // 4 + problem.value_size // 2
+    warps = 8 if problem.queries > 64 and held <= 144 else 4
+    keys = 128 if held <= 96 and problem.keys > 64 else 64 if held <= 144 else 32
+    keys = min(keys, 32) if problem.masked else keys
+    stages = _stages(target, keys * (problem.size + problem.value_size) * 2, warps)
+    return Schedule(cm.Shape(16 * warps, keys, problem.size), warps, min(stages, 3))
