@@ -20,8 +20,8 @@ class MatmulProblem:
     acc: DType
     aligned: bool  # both operands are contiguous along an axis, in rows aligned to 16 bytes
     workers: int | None = None  # how many blocks the device runs side by side, if it is known
-    along_k: tuple[bool, bool] = (True, False)  # whether a, and b, are contiguous along k
     along_k: bool = False  # both operands are contiguous along k, as in `x @ w.T`
+    k_strides: tuple[int, int] = (1, 0)  # of a and of b, in cells; 0 if k is 1 or it is not known
 
 
 @dataclass(frozen=True)
@@ -45,3 +45,4 @@ class Schedule:
     tile: Shape  # what one block multiplies in one step
     warps: int
     stages: int | None = None  # how many steps' tiles a pipeline holds at once
+    grid: tuple[int, int, int] | None = None  # for a matmul; by default, a block for each tile

@@ -390,6 +390,7 @@ class FragmentStore(BaseOp):
     view: View
     fragment: Fragment
     function: CellFunction | None = None
+    final: bool = False  # see `store_product`
     op: Literal["fragment_store"] = "fragment_store"
 
 

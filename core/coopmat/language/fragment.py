@@ -307,9 +307,21 @@ def store(
             raise KernelError("only a fragment can be stored with an epilogue")
         scalars.store_vector(view, value)
         return
-    target = _matrix_for(value, view, stride, order, "cm.store").writable().view()
+    _store(_matrix_for(value, view, stride, order, "cm.store"), value, epilogue, final=False)
+
+
+def store_product(view: Tensor, acc: Fragment, epilogue: Callable[..., Any] | None) -> None:
+    """`store`, with promises that let a target write each part of `acc` as soon as it is summed.
+
+    `acc` is not used again, and the operands of its product cover `view` and do not overlap it.
+    """
+    _store(view, acc, epilogue, final=True)
+
+
+def _store(view: Tensor, value: Fragment, epilogue: Callable[..., Any] | None, final: bool) -> None:
+    target = view.writable().view()
     cells = epilogue and cell_function([value], _by_arity(epilogue))
-    current().emit(ops.FragmentStore, target, value.ir, cells)
+    current().emit(ops.FragmentStore, target, value.ir, cells, final)
 
 
 def require_role(fragment: Any, role: Role, user: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from coopmat.language.fragment import Fragment, cast, store
+from coopmat.language.fragment import Fragment, cast, store_product
 from coopmat.language.loops import block_mma, pipeline, tiles
 from coopmat.language.signature import Const
 from coopmat.language.tensor import Tensor
@@ -44,7 +44,7 @@ def matmul(
             block_mma(a_tile, b_tile, acc, types.operands, scales=(of_a, of_b), scale_block=sizes)
             if any(sizes):
                 k += tile.k
-        store(out[*batch, top:, left:], acc, finish)
+        store_product(out[*batch, top:, left:], acc, finish)
 
 
 COPY_TILE = 1024

@@ -47,8 +47,17 @@ class Plan:
         sizes = math.prod(batch), m, n, views.a[0][-1]
         aligned = is_aligned(a.viewed(*views.a)) and is_aligned(b.viewed(*views.b))
         along_k = views.a[1][-1] == views.b[1][-2] == 1
+        k_strides = views.a[1][-1], views.b[1][-2]
         problem = MatmulProblem(
-            *sizes, a.dtype, b.dtype, types.operands, types.acc, aligned, workers, along_k
+            *sizes,
+            a.dtype,
+            b.dtype,
+            types.operands,
+            types.acc,
+            aligned,
+            workers,
+            along_k,
+            k_strides,
         )
         self.schedule = _schedule(target, problem)
         depth = self.schedule.tile.k
@@ -57,7 +66,7 @@ class Plan:
             tile = Shape(self.schedule.tile.m, self.schedule.tile.n, 1 << depth.bit_length() - 1)
             self.schedule = dataclasses.replace(self.schedule, tile=tile)
         blocks = tile_count(views.out[0], self.schedule.tile)
-        self.grid = min(blocks, target.max_grid[0], NARROW_LIMIT - 1), 1, 1
+        self.grid = self.schedule.grid or (min(blocks, target.max_grid[0], NARROW_LIMIT - 1), 1, 1)
         self._repeat: Repeat | None = None
 
     def specialise(self, given: Operands, epilogue: Any) -> tuple[Variant, list[Any]]:
