@@ -1,0 +1,97 @@
+"""`coopmat::quantized_matmul`, on the parts of a block-scaled weight."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coopmat import dtypes
+from coopmat.errors import ArgumentError
+from coopmat.ops import quant_formats
+from coopmat.ops.matmul import matmul as _matmul
+from coopmat.ops.quantized import Quantized
+from coopmat.torch.matmul import matmul, result_dtype
+from coopmat.torch.operators import define, require_one_device, unobserved
+
+
+def quantized_matmul(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    format: str,
+    *,
+    bias: Tensor | None = None,
+    global_scale: float | None = None,
+) -> Tensor:
+    """`x @ w.T + bias`, where `data` and `scales` are the parts of a `cm.Quantized` matrix w.
+
+    x and bias get gradients. The weight is fixed.
+    """
+    call = _run if unobserved(x, data, scales, bias) else _operator
+    return call(x, data, scales, format, bias, global_scale)
+
+
+def _check_parts(x: Tensor, data: Tensor, scales: Tensor, format: str) -> None:
+    parts = tuple(data.shape), tuple(scales.shape)
+    form = quant_formats.named(format)
+    if not x.ndim or data.ndim != 2 or parts != form.part_shapes((data.shape[0], x.shape[-1])):
+        raise ArgumentError(
+            f"x has shape {tuple(x.shape)}, which does not match a weight of {format} "
+            f"with data of shape {parts[0]} and scales of shape {parts[1]}",
+            hint="The weight is [outputs, inputs], and x is [..., inputs].",
+        )
+
+
+def weight_of(data: Any, scales: Any, format: str, inputs: int, overall: Any) -> Quantized:
+    shape = len(data), inputs
+    return Quantized.from_parts(format, data, scales, shape=shape, global_scale=overall)
+
+
+def _run(x: Any, data: Any, scales: Any, format: str, bias: Any, overall: Any) -> Any:
+    _check_parts(x, data, scales, format)
+    return _matmul(x, weight_of(data, scales, format, x.shape[-1], overall).T, c=bias)
+
+
+def _result(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    format: str,
+    bias: Tensor | None,
+    global_scale: float | None,
+) -> Tensor:
+    require_one_device(x, data, scales, bias)
+    _check_parts(x, data, scales, format)
+    dtype = result_dtype(dtypes.as_dtype(x.dtype), quant_formats.named(format).element)
+    return x.new_empty((*x.shape[:-1], data.shape[0]), dtype=dtype)
+
+
+def _setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    x, data, scales, format, bias, overall = inputs
+    ctx.save_for_backward(data, scales)
+    ctx.weight, ctx.dtype = (format, x.shape[-1], overall), x.dtype
+    ctx.bias = None if bias is None else (bias.shape, bias.dtype)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
+        raise ArgumentError("a quantised weight has no gradient", hint="Detach its parts.")
+    of_x = of_bias = None
+    if ctx.needs_input_grad[0]:
+        # This product sums across the blocks, so it cannot take the weight as it is stored.
+        of_x = matmul(grad, _dequantize(*ctx.saved_tensors, *ctx.weight), out_dtype=ctx.dtype)
+    if ctx.needs_input_grad[4]:
+        of_bias = grad.sum_to_size(ctx.bias[0]).to(ctx.bias[1])
+    return of_x, None, None, None, of_bias, None
+
+
+def _values(
+    data: Tensor, scales: Tensor, format: str, inputs: int, global_scale: float | None
+) -> Tensor:
+    return data.new_empty((data.shape[0], inputs), dtype=torch.float32)
+
+
+_operator = define("coopmat::quantized_matmul", _run, _result, _backward, _setup_context)
+_dequantize = define("coopmat::dequantize", lambda *parts: weight_of(*parts).dequantize(), _values)
