@@ -28,27 +28,35 @@ from coopmat.runtime.device import Accelerator, Program
 from coopmat.runtime.native import Owner, Parameters
 from coopmat.runtime.simulator import CheckingDevice
 from coopmat.runtime.streams import OnStream
+from coopmat.sim import rounding
+from coopmat.sim.concurrent import ConcurrentEngine, Issuer, cluster_batches
 from coopmat.sim.engine import Engine, Grid, batches
-from coopmat.sim.flow import Scheduler, meeting_points
+from coopmat.sim.flow import Hold, Scheduler, meeting_points
 from coopmat.sim.launch import Launch, origins, shared_cell
 from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
+from coopmat.sim.order import OVER, Agent
 from coopmat.sim.spaces import Spaces, Span
 
 __all__ = [
     "NARROW_LIMIT",
+    "OVER",
     "UNSIGNED",
     "Accelerator",
+    "Agent",
     "AttentionProblem",
     "Binary",
     "BlockScales",
     "Cell",
     "CellFunction",
     "CheckingDevice",
+    "ConcurrentEngine",
     "Engine",
     "Feature",
     "Grid",
+    "Hold",
     "Home",
+    "Issuer",
     "Launch",
     "LlvmEmitter",
     "Location",
@@ -75,6 +83,7 @@ __all__ = [
     "batches",
     "blocks",
     "cached",
+    "cluster_batches",
     "conversions",
     "exclusive",
     "fragments",
@@ -86,6 +95,7 @@ __all__ = [
     "meeting_points",
     "origins",
     "remove_dead_code",
+    "rounding",
     "shared_cell",
     "steps",
     "store_matrices",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -43,11 +43,15 @@ class _Copy(NamedTuple):
         return self._replace(to=to, data=self.data[chosen], group=self.group[chosen])
 
 
+def batch_size(threads: int, shared_bytes: int) -> int:
+    return max(min(_BATCH_THREADS // threads, _BATCH_SHARED_BYTES // (shared_bytes + 1)), 1)
+
+
 def batches(
     grid: Grid, warps: int, lanes: int, shared_bytes: int, launch: Launch | None = None
 ) -> Iterator[Engine]:
     """An engine for each batch of the grid's blocks."""
-    size = max(min(_BATCH_THREADS // (warps * lanes), _BATCH_SHARED_BYTES // (shared_bytes + 1)), 1)
+    size = batch_size(warps * lanes, shared_bytes)
     total, launch, clock = math.prod(grid), launch or Launch(), Clock(warps, lanes)
     shadows = launch.shadows(clock)
     for first in range(0, total, size):
@@ -68,7 +72,7 @@ class Engine:
         self.lanes = lanes
         self.shape = (len(blocks), warps * lanes)
         self.thread_id = np.arange(warps * lanes)[None, :]
-        self.block_id = [axis[:, None] for axis in np.unravel_index(blocks, grid, order="F")]
+        self.block_id = [axis[:, None] for axis in self.position(blocks)]
         self.location: Location | None = None  # of the op that is running
         self.exited = np.zeros(self.shape, bool)
         self._everyone = np.nonzero(~self.exited)
@@ -80,9 +84,16 @@ class Engine:
         self._copies: collections.deque[_Copy] = collections.deque()
         self._groups = np.zeros(self.shape, np.int64)  # how many each thread has committed
 
+    def position(self, blocks: Array | int) -> Sequence[Array]:
+        """Where in the grid the blocks with those numbers are, axis by axis."""
+        return list(map(np.asarray, np.unravel_index(blocks, self.grid, order="F")))
+
+    def _shadow(self, region: SharedRegion) -> Shadow:
+        return SharedShadow(self._clock, region)
+
     def shared(self, name: str, size: int) -> SharedRegion:
         region = SharedRegion(name, size, self.shape[0])
-        self._shadows[region] = SharedShadow(self._clock, region)
+        self._shadows[region] = self._shadow(region)
         region.cell_at = self.launch.cell_names.get(name, region.cell_at)
         return region
 
@@ -293,7 +304,7 @@ class Engine:
 
     def block_name(self, block: int) -> str:
         """The position in the grid of a block of this batch, or of one before it if negative."""
-        position = np.unravel_index(block + self._clock.first, self.grid, order="F")
+        position = self.position(block + self._clock.first)
         return str(position[0] if self.grid[1:] == (1, 1) else tuple(map(int, position)))
 
     def _report(self, fault: Fault, blocks: Array, threads: Array) -> SimulationError:
@@ -305,9 +316,12 @@ class Engine:
             cause += (
                 f" by {who}" if other == block else f" by block {self.block_name(other)}, {who}"
             )
-            where = self._clock.locations[fault.rival & TIME]
-            hint = f"The other access:\n  {where and self.launch.origin(where)}\n{hint}"
+            hint = self._other_access(fault.rival & TIME, hint)
         return self._error(cause, block, threads[fault.access], hint)
+
+    def _other_access(self, time: int, hint: str) -> str:
+        where = self._clock.locations[time]
+        return f"The other access:\n  {where and self.launch.origin(where)}\n{hint}"
 
     def _error(self, cause: str, block: int, thread: int, hint: str | None) -> SimulationError:
         warp, lane = divmod(int(thread), self.lanes)

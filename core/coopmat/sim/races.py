@@ -28,7 +28,7 @@ class Accesses(NamedTuple):
     starts: Array
 
 
-class _Access(NamedTuple):
+class Access(NamedTuple):
     """One operation. Its arrays are `[access, piece]`, or broadcast to that."""
 
     kind: str
@@ -59,7 +59,7 @@ class Shadow:
         """Checks and records a "read", "write" or "atomic", or a write that lands "later"."""
         pieces = self._pieces(self._place(region, at.starts), size)
         blocks, threads = at.blocks[:, None], at.threads[:, None]
-        it = _Access(kind, region, at.starts, blocks, threads, pieces, self.clock.now)
+        it = Access(kind, region, at.starts, blocks, threads, pieces, self.clock.now)
         self._check_ready(it)
         writes = kind in ("write", "later")
         # Reads do not race with each other, and nor do atomics.
@@ -71,14 +71,14 @@ class Shadow:
         else:
             self._join(it)
 
-    def _join(self, it: _Access) -> None:
+    def _join(self, it: Access) -> None:
         rivals = self._rivals(it, it.kind)
         self._record(it, it.kind, rivals[0] | rivals[1] if rivals else None)
 
     def _place(self, region: Region, starts: Array) -> Array:
         return starts
 
-    def _check_ready(self, it: _Access) -> None:
+    def _check_ready(self, it: Access) -> None:
         pass
 
     def _ends(self, kind: str) -> list[Array]:
@@ -86,7 +86,7 @@ class Shadow:
             self.visits[kind] = [np.zeros(self.size // self.piece, np.int64) for _ in range(2)]
         return self.visits[kind]
 
-    def _rivals(self, it: _Access, kind: str) -> list[Array] | None:
+    def _rivals(self, it: Access, kind: str) -> list[Array] | None:
         """For each end of the range of those visitors, where it is not in order with `it`."""
         clock, found = self.clock, []
         # A warp has what it read from global memory by the time of its next warp-wide operation.
@@ -99,7 +99,7 @@ class Shadow:
             found.append(racing)
         return found if found[0].any() or found[1].any() else None
 
-    def _check(self, it: _Access, kind: str, rivals: list[Array]) -> None:
+    def _check(self, it: Access, kind: str, rivals: list[Array]) -> None:
         ends = [end[it.pieces] for end in self.visits[kind]]
         if (it.kind, kind) == ("read", "write"):
             # Where several threads wrote one value, it is enough to be one of them, or after one.
@@ -109,7 +109,7 @@ class Shadow:
             if racing.any():
                 self._race(it, racing, visits, kind)
 
-    def _write(self, it: _Access, data: Array) -> None:
+    def _write(self, it: Access, data: Array) -> None:
         rivals, before = self._rivals(it, "write"), []
         joins = None
         if rivals:
@@ -127,7 +127,7 @@ class Shadow:
         if (after[0] != after[1]).any():
             self._check_agreement(it, data)
 
-    def _check_agreement(self, it: _Access, data: Array) -> None:
+    def _check_agreement(self, it: Access, data: Array) -> None:
         """Threads that write one piece in one operation must write the same."""
         _, first, group = np.unique(it.pieces, return_index=True, return_inverse=True)
         leader = first[group].reshape(it.pieces.shape)
@@ -135,7 +135,7 @@ class Shadow:
             visits = self.clock.visits(it.blocks, it.threads, it.time)
             self._race(it, wrong, visits.take(leader // wrong.shape[1]), "write")
 
-    def _record(self, it: _Access, kind: str, joins: Array | None) -> None:
+    def _record(self, it: Access, kind: str, joins: Array | None) -> None:
         """Adds these threads to the visitors where `joins`, and replaces those elsewhere."""
         (lowest, highest), pieces = self._ends(kind), it.pieces
         first = last = np.broadcast_to(
@@ -148,7 +148,7 @@ class Shadow:
         lowest[pieces[::-1].ravel()] = first[::-1].ravel()
         highest[pieces.ravel()] = last.ravel()
 
-    def _race(self, it: _Access, wrong: Array, visits: Array, kind: str) -> NoReturn:
+    def _race(self, it: Access, wrong: Array, visits: Array, kind: str) -> NoReturn:
         clock, at = self.clock, np.unravel_index(wrong.argmax(), wrong.shape)
         rival = int(visits[at])
         if (rival >> 32) // clock.threads != it.blocks[at[0], 0] + clock.first:
@@ -163,11 +163,15 @@ class Shadow:
         self._refuse(it, wrong, what, hint, rival)
 
     def _refuse(
-        self, it: _Access, wrong: Array, what: str, hint: str, rival: int = NEVER
+        self, it: Access, wrong: Array, what: str, hint: str, rival: int = NEVER
     ) -> NoReturn:
-        access, piece = divmod(int(wrong.argmax()), wrong.shape[1])
-        cell = it.region.describe(int(it.starts[access]) + piece * self.piece)
+        access, cell = self._first(it, wrong)
         raise Fault(f"{cell} {what}", access, hint, rival)
+
+    def _first(self, it: Access, wrong: Array) -> tuple[int, str]:
+        """The first access that is wrong, and the name of its cell."""
+        access, piece = divmod(int(wrong.argmax()), wrong.shape[1])
+        return access, it.region.describe(int(it.starts[access]) + piece * self.piece)
 
     def _pieces(self, starts: Array, size: int) -> Array:
         finer = math.gcd(self.piece, size, int(np.bitwise_or.reduce(starts, None)))
@@ -194,10 +198,10 @@ class SharedShadow(Shadow):
         super().__init__(clock, region.data.size)
         self._state: Array = np.full(self.size // self.piece, _BLANK, np.uint8)
         self._read_at: Array = np.zeros(self.size // self.piece, np.int32)
-        self._reads: collections.deque[_Access] = collections.deque()
+        self._reads: collections.deque[Access] = collections.deque()
         self._latest: dict[str, int] = {}  # when each kind of visit was last recorded
 
-    def _check_ready(self, it: _Access) -> None:
+    def _check_state(self, it: Access) -> None:
         state = self._state.take(it.pieces)
         if state.any():
             if (early := state == _IN_FLIGHT).any():
@@ -207,12 +211,15 @@ class SharedShadow(Shadow):
             if it.kind in ("read", "atomic"):
                 hint = "Shared memory starts uninitialised: fill it, then pass cm.barrier()."
                 self._refuse(it, state != 0, "is read before anything was written to it", hint)
+
+    def _check_ready(self, it: Access) -> None:
+        self._check_state(it)
         if it.kind != "read":
             self._state[it.pieces] = _IN_FLIGHT if it.kind == "later" else 0
             if (self._read_at[it.pieces] > self.clock.block_synced[it.blocks]).any():
                 self._settle_reads()
 
-    def _join(self, it: _Access) -> None:
+    def _join(self, it: Access) -> None:
         if it.kind != "read":
             super()._join(it)
             return
@@ -227,11 +234,11 @@ class SharedShadow(Shadow):
         while self._reads:
             super()._join(self._reads.popleft())
 
-    def _rivals(self, it: _Access, kind: str) -> list[Array] | None:
+    def _rivals(self, it: Access, kind: str) -> list[Array] | None:
         quiet = self._latest.get(kind, NEVER) <= self.clock.block_synced.min()
         return None if quiet else super()._rivals(it, kind)
 
-    def _record(self, it: _Access, kind: str, joins: Array | None) -> None:
+    def _record(self, it: Access, kind: str, joins: Array | None) -> None:
         super()._record(it, kind, joins)
         if it.kind != "later":  # until it lands, its state keeps all others out
             self._latest[kind] = it.time

@@ -22,6 +22,16 @@ _NONE = -400  # the exponent of a zero: below all others, and still within f64's
 _F32_LEAST = -126
 
 
+class Unit(NamedTuple):
+    """What the rounding needs to know of an instruction that is no row of a table."""
+
+    a: DType
+    b: DType
+    acc: DType
+    k: int
+    numerics: Numerics
+
+
 def require_measured(spec: MmaSpec, location: Location | None) -> None:
     numerics = spec.numerics
     if spec.acc.is_float and numerics != Numerics() and not (numerics and numerics.adder):
@@ -32,7 +42,7 @@ def require_measured(spec: MmaSpec, location: Location | None) -> None:
         )
 
 
-def multiply_add(spec: MmaSpec, a: Array, b: Array, total: Array) -> Array:
+def multiply_add(spec: MmaSpec | Unit, a: Array, b: Array, total: Array) -> Array:
     """`total + a @ b` for a row of floats that `require_measured` accepts."""
     numerics, types = spec.numerics, (spec.a, spec.b)
     assert numerics
@@ -97,7 +107,7 @@ def _flushed(x: Array) -> Array:
     return np.where(np.abs(x) < 2.0**_F32_LEAST, np.copysign(0.0, x), x)
 
 
-def _truncating(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numerics) -> Array:
+def _truncating(products: _Terms, acc: Array, spec: MmaSpec | Unit, numerics: Numerics) -> Array:
     bits = numerics.fraction_bits or 0
     largest = np.maximum(products.exponents.max(0), _exponents(acc, spec.acc))
     place = np.maximum(largest, numerics.least_exponent or _NONE) - bits
@@ -107,7 +117,7 @@ def _truncating(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numerics)
     return _cut(total, _exponents(total, spec.acc) - min(bits, 23), np.trunc)
 
 
-def _two_stage(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numerics) -> Array:
+def _two_stage(products: _Terms, acc: Array, spec: MmaSpec | Unit, numerics: Numerics) -> Array:
     overflowed = np.abs(products.values) >= 2.0**128
     products = products._replace(values=products.values * np.where(overflowed, np.inf, 1))
     of_acc = np.maximum(_leading(acc), _F32_LEAST)
@@ -122,7 +132,7 @@ def _two_stage(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numerics) 
     return _cut(total, _exponents(total, spec.acc) - 31, np.floor) + 0.0  # never -0
 
 
-def _complementing(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numerics) -> Array:
+def _complementing(products: _Terms, acc: Array, spec: MmaSpec | Unit, numerics: Numerics) -> Array:
     leading = np.maximum(_leading(products.values).max(0), _leading(acc))
     place = np.maximum(products.exponents.max(0) - 24, leading - 26)
     # Negating by flipping bits, with no carry, moves a product one step away from zero.
@@ -132,7 +142,7 @@ def _complementing(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numeri
     return _flushed(_cut(total, _leading(total) - 23, np.rint)) + 0.0
 
 
-def _pairwise(products: _Terms, acc: Array, spec: MmaSpec, numerics: Numerics) -> Array:
+def _pairwise(products: _Terms, acc: Array, spec: MmaSpec | Unit, numerics: Numerics) -> Array:
     place = np.maximum(products.exponents.max(0) - 24, np.maximum(_leading(acc), _F32_LEAST) - 26)
     vanishes = (_leading(acc) < place) & (place > _F32_LEAST) & np.isfinite(acc)
     total = np.where(vanishes, 0, _cut(acc, place, np.floor))

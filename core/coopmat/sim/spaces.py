@@ -10,6 +10,8 @@ import numpy as np
 from coopmat.sim.engine import Engine
 from coopmat.sim.memory import Array, Region
 
+_HINT = "Check the offset and the stride against the array's size."
+
 
 class Span(NamedTuple):
     space: str
@@ -40,8 +42,15 @@ class Spaces:
                     return
         if mask.any():
             addresses, mask = np.broadcast_arrays(addresses, mask)
-            hint = "Check the offset and the stride against the array's size."
-            self.engine.fail(self._outside(space, int(addresses[mask][0]), size), mask, hint)
+            self.engine.fail(self._outside(space, int(addresses[mask][0]), size), mask, _HINT)
+
+    def holder(self, space: str, addresses: Array, size: int, mask: Array) -> tuple[Region, Array]:
+        """The one region with all of an agent's accesses, and the offsets. `mask` is to blame."""
+        low, high = int(addresses.min()), int(addresses.max())
+        spans = [span for span in self._spans[space] if 0 <= low - span.start <= span.size - size]
+        if not (span := next((x for x in spans if high - x.start <= x.size - size), None)):
+            self.engine.fail(self._outside(space, high if spans else low, size), mask, _HINT)
+        return span.region, addresses - span.start
 
     def _outside(self, space: str | None, address: int, size: int) -> str:
         cause = f"an access of {size} bytes at {space or 'generic'} address {address:#x}"

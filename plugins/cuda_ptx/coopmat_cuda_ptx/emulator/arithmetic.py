@@ -216,12 +216,8 @@ def _set_predicate(it: Instruction) -> Action:
 def _move(it: Instruction) -> Action:
     type_ = it.need("pred", *WORDS)
     out, given = it.operands(2)
-    if variable := it.variable(given):
-        if variable.space == "global" and TYPES[type_].itemsize < 8:
-            it.wrong(f"the address of {given} has 64 bits")
-        given = str(it.address_of(variable))
     if "{" not in (out[0], given[0]):
-        read, write = it.source(given, type_), it.destination(out, type_)
+        read, write = it.pointer(given, type_), it.destination(out, type_)
         return lambda m: write(m, read(m))
 
     packs = given[0] == "{"

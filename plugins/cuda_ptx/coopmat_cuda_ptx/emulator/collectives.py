@@ -1,9 +1,10 @@
-"""Barriers and shuffles."""
+"""Barriers, shuffles and elections."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from coopmat_cuda_ptx.emulator import barriers
 from coopmat_cuda_ptx.emulator.decoder import LANES, Action, Decoder, Instruction, Machine
 
 
@@ -13,15 +14,18 @@ def _whole_warp(it: Instruction, members: str) -> None:
 
 
 def _barrier(it: Instruction) -> Action:
-    it.need("sync")
     if it.name == "bar" and it.take("warp"):
+        it.need("sync")
         _whole_warp(it, *it.operands(1))
         return lambda m: m.engine.warp_barrier(m.mask)
-    it.take("cta")
     if it.name == "barrier":
         it.take("aligned")
-    if len(it.operands(1, 2)) == 2:
-        it.refuse("barriers for part of a block")
+        if it.take("cluster"):
+            return barriers.of_cluster(it)
+    it.take("cta")
+    if it.frame.concurrent:
+        return barriers.named(it)
+    it.need("sync")
     it.number(*it.operands(1))
     return lambda m: m.engine.barrier(m.mask)
 
@@ -52,4 +56,24 @@ def _shuffle(it: Instruction) -> Action:
     return shuffle
 
 
-DECODERS: dict[str, Decoder] = {"bar": _barrier, "barrier": _barrier, "shfl": _shuffle}
+def _elect(it: Instruction) -> Action:
+    it.need("sync")
+    outs, members = it.operands(2)
+    _whole_warp(it, members)
+    out, _, flag = outs.partition("|")
+    write, write_flag = it.destination(out, "b32"), it.destination(flag, "pred")
+
+    def elect(m: Machine) -> None:
+        m.engine.whole_warps(m.mask, "an election")
+        write(m, np.zeros((1, 1), np.uint32))
+        write_flag(m, m.engine.thread_id % LANES == 0)
+
+    return elect
+
+
+DECODERS: dict[str, Decoder] = {
+    "bar": _barrier,
+    "barrier": _barrier,
+    "shfl": _shuffle,
+    "elect": _elect,
+}

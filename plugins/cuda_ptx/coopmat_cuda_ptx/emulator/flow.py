@@ -8,19 +8,27 @@ from dataclasses import dataclass, field
 from coopmat.sdk import Scheduler, meeting_points
 from coopmat_cuda_ptx.emulator import (
     arithmetic,
+    barriers,
+    bulk,
     calls,
     collectives,
     conversions,
+    mbarriers,
     mma,
     transfers,
+    warpgroups,
+    wgmma,
     wmma,
 )
-from coopmat_cuda_ptx.emulator.decoder import Action, Frame, Instruction, Machine, Reader
+from coopmat_cuda_ptx.emulator.decoder import Action, Frame, Gate, Instruction, Machine, Reader
 from coopmat_cuda_ptx.emulator.parser import Label, Line, Statement
 
 _DECODERS = {
     name: decoder
-    for module in (arithmetic, conversions, transfers, collectives, calls, mma, wmma)
+    for module in (
+        *(arithmetic, conversions, transfers, collectives, calls, mma, wmma),
+        *(barriers, mbarriers, bulk, warpgroups, wgmma),
+    )
     for name, decoder in module.DECODERS.items()
 }
 
@@ -33,6 +41,8 @@ class Step:
     target: int  # of a jump; the end of the kernel for `ret`
     reads: set[int]
     writes: set[int]
+    gate: Gate | None
+    asynchronous: bool
     # Threads that jump wait until all others have reached this position.
     meets_at: float = 0
     frees: list[int] = field(default_factory=list)  # temporaries that no later step reads
@@ -49,8 +59,25 @@ def decode(statements: Sequence[Statement], frame: Frame) -> list[Step]:
     edges = [(position, step.target) for position, step in jumps]
     for (_, step), meets_at in zip(jumps, meeting_points(edges)):
         step.meets_at = meets_at
-    _find_temporaries(steps, {at for position, target in edges for at in (position + 1, target)})
+    leaders = {at for position, target in edges for at in (position + 1, target)}
+    _find_temporaries(steps, leaders | {at for at, step in enumerate(steps) if step.gate})
+    for step in steps if frame.in_flight else ():
+        reads, writes = (
+            [x for x in xs if x in frame.in_flight] for xs in (step.reads, step.writes)
+        )
+        if step.action and not step.asynchronous and (reads or writes):
+            step.action = _watched(step.action, reads, writes)
     return steps
+
+
+def _watched(action: Action, reads: list[int], writes: list[int]) -> Action:
+    """For an instruction that uses registers which a `wgmma` also does."""
+
+    def run(m: Machine) -> None:
+        m.state(warpgroups.Products).touch(reads, writes)
+        action(m)
+
+    return run
 
 
 def _step(it: Instruction, end: int) -> Step:
@@ -65,7 +92,9 @@ def _step(it: Instruction, end: int) -> Step:
         action = (_DECODERS.get(it.name) or it.refuse())(it)
     if it.modifiers:
         it.refuse(f"the modifier .{it.modifiers[0]} in {statement.opcode}")
-    return Step(statement.line, guard, action, target, it.reads, it.writes)
+    return Step(
+        statement.line, guard, action, target, it.reads, it.writes, it.gate, it.asynchronous
+    )
 
 
 def _find_temporaries(steps: list[Step], leaders: set[int]) -> None:
@@ -93,21 +122,31 @@ def _find_temporaries(steps: list[Step], leaders: set[int]) -> None:
 def run(steps: list[Step], m: Machine) -> None:
     engine, blank, end = m.engine, list(m.registers), len(steps)
     scheduler = Scheduler(engine, m.mask, end, lambda: m.registers)
-    waiting, send = scheduler.waiting, scheduler.send
+    waiting, parked, send = scheduler.waiting, scheduler.parked, scheduler.send
     for mask, start in scheduler:
         stop = min((position for _, position in waiting if position > start), default=end)
         for position in range(start, stop):
             step = steps[position]
             engine.location = step.line
+            if step.gate:
+                mask = scheduler.rejoin(mask, position)
+                m.mask = mask & step.guard(m) if step.guard else mask
+                m.partial, m.timed_out = True, scheduler.timed_out and position == start
+                if m.mask.any() and (hold := step.gate(m)):
+                    mask = scheduler.park(mask, hold, position)
+                    if not mask.any():
+                        break
             m.mask = mask & step.guard(m) if step.guard else mask
             if not step.action:
                 send(m.mask, step.meets_at, step.target)
                 send(mask & ~m.mask, position + 1, position + 1)
                 break
             if not step.guard or m.mask.any():
-                m.partial = bool(step.guard or (waiting and not step.private))
+                m.partial = bool(step.guard or ((waiting or parked) and not step.private))
                 step.action(m)
             for slot in step.frees:
                 m.registers[slot] = blank[slot]
         else:
             send(mask, stop, stop)
+    for state in m.states.values():
+        state.finish()

@@ -76,6 +76,13 @@ class Fragment(NamedTuple):
         return (bits ^ sign).astype(np.float64) - sign
 
 
+def result_bits(total: Array, type_: str, saturates: bool) -> Array:
+    if type_ != "s32":
+        return encode(total, type_)
+    total = np.clip(total, -(2**31), 2**31 - 1) if saturates else total
+    return total.astype(np.int64).astype(np.uint32)
+
+
 def multiply_add(
     it: Instruction,
     fragments: tuple[Fragment, Fragment, Fragment, Fragment],
@@ -97,10 +104,6 @@ def multiply_add(
             a, b = a * of_a, b * of_b
         # f64 is exact for integers, which stay far below 2**53.
         total = m.engine.multiply_add(lambda row: row.instruction == opcode, a, b, c, m.mask)
-        if d.type != "s32":
-            write(m, encode(total, d.type))
-        else:
-            total = np.clip(total, -(2**31), 2**31 - 1) if saturates else total
-            write(m, total.astype(np.int64).astype(np.uint32))
+        write(m, result_bits(total, d.type, bool(saturates)))
 
     return run

@@ -93,3 +93,31 @@ def opaque(role: str, shape: Shape, type_: str, major: str | None, elements: int
     seed = zlib.crc32(f"{role} {shape.m} {shape.n} {shape.k} {type_} {major}".encode())
     slots = np.random.default_rng(seed).permutation(LANES * elements)
     return Layout.of((1, rows, cols), slots.reshape(LANES, elements) % (rows * cols))
+
+
+CHUNK = 16  # bytes of shared memory that a swizzle moves as one
+# A matrix descriptor has 14 bits each of start, leading offset and stride offset, and a swizzle.
+UNUSED_BITS = (1 << 62) - 1 ^ 0x3FFF_3FFF_3FFF
+
+
+def swizzled(addresses: Array, span: int) -> Array:
+    """Where chunks of shared memory go: each line of 128 bytes flips them by its own number."""
+    return np.asarray(addresses ^ addresses >> 3 & span - CHUNK) if span else addresses
+
+
+@functools.lru_cache(maxsize=1024)
+def described(descriptor: int, rows: int, k_major: bool) -> Array:
+    """The addresses of a `wgmma` operand's chunks, by the ISA's table of canonical layouts.
+
+    They are in the order `[row, half of k]`, or if not `k_major`, `[k, eight rows]`.
+    """
+    start, leading, stride = ((descriptor >> at & 0x3FFF) * CHUNK for at in (0, 16, 32))
+    span = (0, 128, 64, 32)[descriptor >> 62]
+    line, chunk = np.ogrid[:rows, :2] if k_major else np.ogrid[:16, : rows // 8]
+    if span:
+        spans, within = np.divmod(chunk, span // CHUNK)
+        offsets = line // 8 * stride + line % 8 * span + spans * leading + within * CHUNK
+    else:
+        down, across = (stride, leading) if k_major else (leading, stride)
+        offsets = line // 8 * down + line % 8 * CHUNK + chunk * across
+    return swizzled(start + offsets.ravel(), span)

@@ -28,7 +28,8 @@ _ITEM = re.compile(
 )
 _ENTRY = re.compile(rf"(?:\.visible\s+)?\.entry\s+({NAME})\s*(?:\(([^()]*)\))?([^()]*)")
 _TUNING = re.compile(
-    rf"\s*\.(reqntid|maxntid|minnctapersm|maxnreg)\s+({_COUNT}(?:\s*,\s*{_COUNT})*)"
+    r"\s*\.(?:explicitcluster\b|"
+    rf"(reqntid|maxntid|minnctapersm|maxnreg|reqnctapercluster)\s+({_COUNT}(?:\s*,\s*{_COUNT})*))"
 )
 _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*)", re.S)
 _REGISTER = re.compile(rf"\s*({NAME})\s*(?:<\s*({_COUNT})\s*>)?\s*")
@@ -105,6 +106,7 @@ class Statement(NamedTuple):
 class Function:
     name: str
     parameters: list[Variable] = field(default_factory=list)
+    shared: list[Variable] = field(default_factory=list)  # its own, and the module's before it
     tuning: dict[str, tuple[int, ...]] = field(default_factory=dict)
     statements: list[Statement] = field(default_factory=list)
 
@@ -127,6 +129,7 @@ class _Parser:
         self.files = dict(_FILE.findall(self.text))
         self.module = Module()
         self.scope = Scope()
+        self.shared: list[Variable] = []
         self.origin: Location | None = None
         self.line = Line("PTX", 1, "", None)
 
@@ -190,12 +193,14 @@ class _Parser:
             raise self.malformed()
         self.scope = Scope(self.scope)
         function = Function(found[1])
-        if (found[2] or "").strip():
-            function.parameters = [self.variable(part.strip()) for part in found[2].split(",")]
-        if any(parameter.space != "param" for parameter in function.parameters):
-            raise self.malformed()
+        for part in found[2].split(",") if (found[2] or "").strip() else ():
+            if not part.strip().startswith(".param"):
+                raise self.malformed()
+            function.parameters.append(self.variable(part.strip()))
         for name, numbers in _TUNING.findall(found[3]):
-            function.tuning[name] = tuple(map(int, numbers.split(",")))
+            if name:
+                function.tuning[name] = tuple(map(int, numbers.split(",")))
+        function.shared = list(self.shared)
         self.module.functions.append(function)
 
     def _declaration(self, text: str) -> None:
@@ -230,6 +235,8 @@ class _Parser:
         align = int(found["align"] or itemsize)
         variable = Variable(found["name"], space, align, None if dynamic else size, initial)
         self.declare(variable.name, variable)
+        if space == "shared":
+            (self.function().shared if self.scope.outer else self.shared).append(variable)
         return variable
 
     def _statement(self, text: str) -> None:

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from coopmat import ArgumentError
-from coopmat.sdk import Grid, Launch, Region, batches
+from coopmat.sdk import ConcurrentEngine, Engine, Grid, Launch, Region, batches, cluster_batches
 from coopmat_cuda_ptx.emulator import flow
 from coopmat_cuda_ptx.emulator.decoder import LANES, Frame, Machine
 from coopmat_cuda_ptx.emulator.memory import Memory, aligned
 from coopmat_cuda_ptx.emulator.parser import Function, parse
-from coopmat_cuda_ptx.emulator.scalars import constant
+from coopmat_cuda_ptx.emulator.scalars import Array, constant
 
-_MAX_THREADS = 1024
+_MAX_THREADS, _MAX_CLUSTER = 1024, 8
 
 
 class Entry:
@@ -33,7 +33,7 @@ class Entry:
             self.parameter_bytes = sum(self.parameters[-1])
         offsets = {p: offset for p, (offset, _) in zip(function.parameters, self.parameters)}
         self._tuning = function.tuning
-        self._frame = Frame(offsets, architecture)
+        self._frame = Frame(function, offsets, architecture)
         self._steps = flow.decode(function.statements, self._frame)
         # All ones is NaN in every float that has one, so reading an unwritten register shows.
         self._blank = [constant(-1, register.type) for register in self._frame.slots]
@@ -59,6 +59,7 @@ class Entry:
         shared_bytes: int,
         memory: Iterable[Region | tuple[int, int]],
         launch: Launch | None = None,
+        cluster: Sequence[int] | None = None,
     ) -> None:
         """Runs it to the end. It may touch only `memory`: the host's `(address, size)` ranges."""
         if len(parameters) < self.parameter_bytes:
@@ -74,15 +75,44 @@ class Entry:
             span if isinstance(span, Region) else Region.at(f"the memory at {span[0]:#x}", *span)
             for span in memory
         ]
-        placement = self._frame.placement
-        all_shared = shared_bytes + placement.static_shared_bytes()
+        frame, grid, warps = self._frame, _three(grid), -(-threads // LANES)
+        cluster = self._cluster(grid, cluster)
+        all_shared = shared_bytes + frame.placement.static_shared_bytes()
+        engines: Iterable[Engine] = (
+            cluster_batches(grid, cluster, warps, LANES, all_shared, launch)
+            if frame.concurrent
+            else batches(grid, warps, LANES, all_shared, launch)
+        )
         with np.errstate(all="ignore"):
-            for engine in batches(_three(grid), -(-threads // LANES), LANES, all_shared, launch):
+            for engine in engines:
                 mask = engine.thread_id < threads if threads % LANES else np.ones((1, 1), bool)
                 engine.exited |= ~mask
-                space = Memory(engine, placement, regions, shared_bytes)
-                registers = list(self._blank)
-                flow.run(self._steps, Machine(engine, space, extents, parameters, registers, mask))
+                ranks = _ranks(engine, cluster)
+                space = Memory(engine, frame.placement, regions, shared_bytes, ranks)
+                blank = list(self._blank)
+                flow.run(
+                    self._steps,
+                    Machine(engine, frame, space, extents, cluster, parameters, blank, mask),
+                )
+                if isinstance(engine, ConcurrentEngine):
+                    engine.finish()
+
+    def _cluster(self, grid: Grid, given: Sequence[int] | None) -> Grid:
+        required = self._tuning.get("reqnctapercluster")
+        cluster = _three(given or required or [1])
+        if required and cluster != _three(required):
+            raise ArgumentError(f"a cluster of {self.name} has {required} blocks, not {cluster}")
+        if math.prod(cluster) > _MAX_CLUSTER or any(n % size for n, size in zip(grid, cluster)):
+            rule = f"a cluster has at most {_MAX_CLUSTER} blocks and divides the grid"
+            raise ArgumentError(f"{rule}, unlike {cluster} in {grid}")
+        return cluster
+
+
+def _ranks(engine: Engine, cluster: Grid) -> Array:
+    if cluster == (1, 1, 1):
+        return np.zeros((1, 1), np.int64)
+    within = [at % size for at, size in zip(engine.block_id, cluster)]
+    return np.asarray(np.ravel_multi_index(within, cluster, order="F"))
 
 
 def _three(extents: Sequence[int]) -> Grid:
@@ -107,9 +137,10 @@ def run_ptx(
     block: Sequence[int],
     shared_bytes: int = 0,
     memory: Iterable[tuple[int, int]] = (),
+    cluster: Sequence[int] | None = None,
 ) -> None:
     """Runs one kernel of any PTX, with host addresses for device addresses. See `Entry.launch`."""
     entries = load_ptx(text)
     if entry not in entries:
         raise ArgumentError(f"the PTX has no kernel {entry}", hint=f"It has: {', '.join(entries)}.")
-    entries[entry].launch(parameters, grid, block, shared_bytes, memory)
+    entries[entry].launch(parameters, grid, block, shared_bytes, memory, cluster=cluster)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 
 from coopmat.sdk import SharedRegion
-from coopmat_cuda_ptx.emulator import floats
+from coopmat_cuda_ptx.emulator import bulk, floats
 from coopmat_cuda_ptx.emulator.arithmetic import select
 from coopmat_cuda_ptx.emulator.decoder import Action, Decoder, Instruction, Machine
-from coopmat_cuda_ptx.emulator.memory import GENERIC
+from coopmat_cuda_ptx.emulator.memory import GENERIC, RANK_BIT
 from coopmat_cuda_ptx.emulator.scalars import BYTES, FLOATS, TYPES, WORDS, Array
 
 # These say how to cache, which changes no result.
@@ -74,12 +75,24 @@ def _convert_address(it: Instruction) -> Action:
     inwards, space, type_ = it.take("to"), it.space(*GENERIC) or it.refuse(), it.need("u64")
     step = -GENERIC[space] if inwards else GENERIC[space]
     out, given = it.operands(2)
-    if variable := it.variable(given):
-        if inwards or variable.space != space:
-            it.wrong(f"{given} is in the .{variable.space} space")
-        given = str(it.address_of(variable))
-    read, write = it.source(given, "s64"), it.destination(out, type_)
+    if (variable := it.variable(given)) and (inwards or variable.space != space):
+        it.wrong(f"{given} is in the .{variable.space} space")
+    read, write = it.pointer(given, "s64"), it.destination(out, type_)
     return lambda m: write(m, read(m) + step)
+
+
+def _map_address(it: Instruction) -> Action:
+    type_ = it.need("u32", "u64") if it.take("shared::cluster") else it.need("u64")
+    out, given, peer = it.operands(3)
+    read, rank, write = it.pointer(given, type_), it.source(peer, "u32"), it.destination(out, type_)
+
+    def move(m: Machine) -> None:
+        addresses, ranks, size = read(m), rank(m).astype(TYPES[type_]), math.prod(m.cluster)
+        if (wrong := m.mask & (ranks >= size)).any():
+            m.engine.fail(f"mapa names a block outside the cluster, which has {size}", wrong)
+        write(m, addresses ^ (addresses >> RANK_BIT & 0xFF ^ ranks) << RANK_BIT)
+
+    return move
 
 
 def _atomic(it: Instruction) -> Action:
@@ -116,6 +129,8 @@ def _wait(m: Machine, pending: int, *, commit: bool) -> None:
 
 def _copy(it: Instruction) -> Action:
     it.need("async")
+    if it.take("bulk"):
+        return bulk.copy(it)
     form = it.need("ca", "cg", "commit_group", "wait_group", "wait_all")
     if form == "wait_group":
         pending = it.number(*it.operands(1))
@@ -151,6 +166,7 @@ DECODERS: dict[str, Decoder] = {
     "ld": _load,
     "st": _store,
     "cvta": _convert_address,
+    "mapa": _map_address,
     "atom": _atomic,
     "red": _atomic,
     "cp": _copy,

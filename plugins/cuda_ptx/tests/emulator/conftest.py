@@ -5,19 +5,20 @@ import json
 import numpy as np
 import pytest
 
-from coopmat_cuda_ptx.emulator import run_ptx
+from coopmat.sdk import Launch
+from coopmat_cuda_ptx.emulator import load_ptx
 
 _KERNEL = """.version 9.1
 .target {target}
 .address_size 64
 .extern .shared .align 128 .b8 smem[];
 {header}
-.visible .entry test({params})
+.visible .entry test({params}) {tuning}
 {{
 .reg .pred %p<8>;
 .reg .b16 %h<16>;
 .reg .b32 %r<64>, %t;
-.reg .b64 %d<64>, %at<8>, %base<8>;
+.reg .b64 %d<64>, %at<8>, %base<8>, %map<4>;
 mov.u32 %t, %tid.x;
 {prologue}
 {body}
@@ -28,20 +29,44 @@ ret;
 
 @pytest.fixture(scope="session")
 def run():
-    """Runs `body`, in which `%baseN` is array N's address and `%atN` that of its row `%t`."""
+    """Runs `body`, in which `%baseN` is array N's address and `%atN` that of its row `%t`.
 
-    def run(body, *arrays, threads=32, grid=1, shared=0, header="", target="sm_120a"):
+    `%mapN` is the address of tensor map N.
+    """
+
+    def run(
+        body,
+        *arrays,
+        threads=32,
+        grid=1,
+        shared=0,
+        header="",
+        target="sm_120a",
+        tuning="",
+        maps=(),
+        cluster=None,
+        bit_exact=False,
+    ):
         prologue = [
             f"ld.param.u64 %base{n}, [p{n}]; mad.wide.u32 %at{n}, %t, {x.strides[0]}, %base{n};"
             for n, x in enumerate(arrays)
         ]
-        params = ", ".join(f".param .u64 p{n}" for n in range(len(arrays)))
+        prologue += [f"cvta.param.u64 %map{n}, m{n};" for n in range(len(maps))]
+        params = [f".param .u64 p{n}" for n in range(len(arrays))]
+        params += [f".param .align 64 .b8 m{n}[128]" for n in range(len(maps))]
         text = _KERNEL.format(
-            target=target, header=header, params=params, prologue="\n".join(prologue), body=body
+            target=target,
+            header=header,
+            params=", ".join(params),
+            tuning=tuning,
+            prologue="\n".join(prologue),
+            body=body,
         )
         spans = [(x.ctypes.data, x.nbytes) for x in arrays]
-        addresses = np.array([address for address, _ in spans], np.uint64).tobytes()
-        run_ptx(text, "test", addresses, [grid], np.atleast_1d(threads).tolist(), shared, spans)
+        entry = load_ptx(text)["test"]
+        values = entry.pack([np.uint64(address).tobytes() for address, _ in spans] + list(maps))
+        grid, threads = (np.atleast_1d(x).tolist() for x in (grid, threads))
+        entry.launch(values, grid, threads, shared, spans, Launch(bit_exact=bit_exact), cluster)
 
     return run
 

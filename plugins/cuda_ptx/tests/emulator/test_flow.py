@@ -54,7 +54,7 @@ def test_a_guarded_write_leaves_other_threads_alone_and_an_unwritten_register_sh
     "instruction",
     [
         "frobnicate.b32 %r0, %r1",
-        "wgmma.fence.sync.aligned",
+        "tcgen05.fence::before_thread_sync",
         "add.rz.f32 %r0, %r1, %r2",
         "add.cc.u32 %r0, %r1, %r2",
         "add.s32.s32 %r0, %r1, %r2",
@@ -66,7 +66,7 @@ def test_a_guarded_write_leaves_other_threads_alone_and_an_unwritten_register_sh
         "cvt.rn.f32.f16 %r0, %h0",
         "prmt.b32.f4e %r0, %r1, %r2, %r3",
         "ld.const.b32 %r0, [%d0]",
-        "bar.sync 1, 64",
+        "bar.red.popc.u32 %r0, 1, %p0",
         "bar.warp.sync 0xffff",
         "ldmatrix.sync.aligned.m16n16.x1.trans.shared.b8 {%r0, %r1}, [%r2]",
         "mma.sync.aligned.m16n8k32.row.col.f32.e2m1.e2m1.f32 a, b, c, d",
