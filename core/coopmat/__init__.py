@@ -1,6 +1,6 @@
 """Write one kernel for the matrix units of any vendor, check it on a laptop, and run it fast."""
 
-from coopmat.capability import MmaSpec, Numerics, Scales, Target
+from coopmat.capability import MmaSpec, Numerics, Scales, Schedule, Target
 from coopmat.dtypes import (
     DType,
     bf16,
@@ -106,6 +106,7 @@ from coopmat.ops.attention import attention
 from coopmat.ops.matmul import matmul
 from coopmat.ops.quantize import quantize
 from coopmat.ops.quantized import Quantized
+from coopmat.ops.tuned import autotune
 from coopmat.plugin import target, targets
 from coopmat.runtime.array import Array, TensorSpec, packed
 from coopmat.runtime.compiled import Compiled, Report
@@ -133,6 +134,7 @@ __all__ = [
     "Report",
     "Role",
     "Scales",
+    "Schedule",
     "Shape",
     "SimulationError",
     "Target",
@@ -148,6 +150,7 @@ __all__ = [
     "atomic_or",
     "atomic_xor",
     "attention",
+    "autotune",
     "barrier",
     "bf16",
     "bitcast",

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from coopmat.dtypes import DType
+from coopmat.errors import ArgumentError
 from coopmat.layout import Shape
+
+MOST_SPLITS = 256
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,12 @@ class MatmulProblem:
     acc: DType
     aligned: bool  # both operands are contiguous along an axis, in rows aligned to 16 bytes
     workers: int | None = None  # how many blocks the device runs side by side, if it is known
-    along_k: bool = False  # both operands are contiguous along k, as in `x @ w.T`
     k_strides: tuple[int, int] = (1, 0)  # of a and of b, in cells; 0 if k is 1 or it is not known
+
+    @property
+    def along_k(self) -> bool:
+        """Whether both operands are contiguous along k, as in `x @ w.T`."""
+        return self.k_strides == (1, 1)
 
 
 @dataclass(frozen=True)
@@ -46,3 +53,22 @@ class Schedule:
     warps: int
     stages: int | None = None  # how many steps' tiles a pipeline holds at once
     grid: tuple[int, int, int] | None = None  # for a matmul; by default, a block for each tile
+    # Among how many blocks, at most, each sum over k (or the keys) is split. They are added in a
+    # fixed order by a second kernel. None: as many as fill the device, if it says how large it is.
+    splits: int | None = None
+
+    def __post_init__(self) -> None:
+        splits = 1 if self.splits is None else self.splits
+        if (
+            type(self.tile) is not Shape
+            or type(splits) is not int
+            or not 1 <= splits <= MOST_SPLITS
+        ):
+            raise ArgumentError(
+                f"a schedule has a cm.Shape and 1 to {MOST_SPLITS} splits, "
+                f"not {self.tile!r} and {self.splits!r}"
+            )
+
+    def __str__(self) -> str:
+        counts = {"warps": self.warps, "stages": self.stages, "splits": self.splits}
+        return ", ".join([str(self.tile), *(f"{name}={n}" for name, n in counts.items() if n)])

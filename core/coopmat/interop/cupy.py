@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ class CuPy(Library):
 
     name = "CuPy"
     frees_in_stream_order = True
+    key = operator.attrgetter("__class__", "shape", "strides", "dtype", "data.device_id")
+    address = "{}.data.ptr"
 
     def __init__(self, device_type: int, index: int) -> None:
         self.index, self.device = index, devices.holder(device_type, index)
@@ -33,6 +36,10 @@ class CuPy(Library):
     def empty(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         with beside.device:
             return cupy.empty(shape, dtype.numpy)
+
+    def maker(self, result: Any) -> Callable[[], Any]:
+        beside = self.empty(result, (), dtypes.u8)
+        return functools.partial(self.empty, beside, result.shape, _element(result.dtype))
 
 
 _place = functools.cache(CuPy)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,6 +22,10 @@ class Library:
     # Memory that it frees is reused only by later work on its current stream.
     frees_in_stream_order = False
     immutable = False
+    # With these, repeated calls take a shortcut: what reads a key from an array, and the Python
+    # expression for its address. Arrays with equal keys that pass `guard` differ only in that.
+    key: Callable[[Any], Hashable] | None = None
+    address = ""
 
     def stream(self) -> int | None:
         """The handle of the stream that its next operation would run on, if it has streams."""
@@ -33,6 +37,14 @@ class Library:
 
     def scratch(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Array | None:
         """The same for a temporary on `stream()`, if a captured graph could go on using it."""
+        return None
+
+    def guard(self, array: Any) -> Callable[[Any], bool] | None:
+        """What tells whether another array is like this one, if their keys do not say it all."""
+        return None
+
+    def maker(self, result: Any) -> Callable[[], Any] | None:
+        """The quickest way to more row-major arrays like `result`. It must not keep that alive."""
         return None
 
     def adopt(self, beside: Any, result: Array) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,8 @@ _PLACES: dict[Any, Torch] = {}  # by torch's device
 class Torch(Library):
     name = "torch"
     frees_in_stream_order = True
+    key = operator.attrgetter("shape", "dtype")
+    address = "{}.data_ptr()"
 
     def __init__(self, tensor: Any) -> None:
         place = tensor.device
@@ -50,6 +53,28 @@ class Torch(Library):
         if not hasattr(torch, dtype.numpy_name):
             return None
         return Array.of(self.empty(beside, shape, dtype))  # in a capture, from the graph's own pool
+
+    def guard(self, array: Any) -> Callable[[Any], bool]:
+        """The native test that guards torch's compiled functions. It keeps no tensor alive.
+
+        It covers class, dispatch keys, type, device, shape and strides.
+        """
+        guards = torch._C._dynamo.guards
+        alike = guards.TensorGuards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        if array.requires_grad:
+            recording = torch.is_grad_enabled
+            return lambda new: forward_ad._current_level < 0 and not recording() and alike(new)
+        return lambda new: forward_ad._current_level < 0 and alike(new)
+
+    def maker(self, result: Any) -> Callable[[], Any] | None:
+        if type(result) is not torch.Tensor:
+            return None
+        shape, dtype = tuple(result.shape), result.dtype
+        if result.is_cpu:
+            make = torch._C._dynamo.guards._empty_strided_cpu
+            return functools.partial(make, shape, result.stride(), dtype)
+        template = result.new_empty(()).expand(shape)  # has one element, and the device
+        return functools.partial(torch.empty_like, template, memory_format=torch.contiguous_format)
 
     def keep(self, owner: Any) -> Any:
         return owner.detach()  # `Module.to` gives a parameter other memory
@@ -105,30 +130,6 @@ def read(tensor: Any) -> Array:
             raise ArgumentError("a tensor's values are not aligned", hint="Pass its .clone().")
         return replace(read(tensor.detach().clone()), writable=False, original=array.numpy())
     return unpaired(array) if dtype is dtypes.e2m1 else array
-
-
-def guard(*tensors: Any) -> Callable[..., bool]:
-    """What tells whether `read` would describe other tensors as it did these, but for addresses.
-
-    It is the native test that guards torch's compiled functions, of class, dispatch keys, type,
-    device, shape and strides. It keeps no tensor alive.
-    """
-    guards = torch._C._dynamo.guards
-    alike = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    if any(tensor.requires_grad for tensor in tensors):
-        recording = torch.is_grad_enabled
-        return lambda *new: forward_ad._current_level < 0 and not recording() and alike(*new)
-    return lambda *new: forward_ad._current_level < 0 and alike(*new)
-
-
-def maker(result: Any) -> Callable[[], Any]:
-    """The quickest way to more row-major tensors like `result`, if that is a plain tensor."""
-    shape, dtype = tuple(result.shape), result.dtype
-    if result.is_cpu:
-        make = torch._C._dynamo.guards._empty_strided_cpu
-        return functools.partial(make, shape, result.stride(), dtype)
-    template = result.new_empty(()).expand(shape)  # has one element, and the device
-    return functools.partial(torch.empty_like, template, memory_format=torch.contiguous_format)
 
 
 def _element(theirs: Any) -> DType:

@@ -8,12 +8,13 @@ what they give. An array that they reach becomes a hidden argument, so only its 
 from __future__ import annotations
 
 import builtins
+import copy
 import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,12 +83,24 @@ def token(item: Any, describe: Describe) -> object:
     return describe(item) or _Identity(item)
 
 
+class _Read(NamedTuple):
+    value: int  # which of the values it gives
+    source: int
+    step: Step
+    key: Any
+    token: object
+    same: object  # what it gave, if seeing that again settles it and the token keeps it alive
+
+
+_UNCHECKED = object()
+
+
 class Captures:
     def __init__(self, roots: Sequence[Any], describe: Describe) -> None:
         self._describe = describe
         self._values = list(roots)
-        self._reads: list[tuple[int, Step, Any]] = []
-        self._tokens: list[object] = []
+        self._reads: list[_Read] = []
+        self._blanks: list[Any] = []
         self._by_read: dict[tuple[int, Step, Any], int] = {}
         self._by_identity: dict[int, int] = {}
         self._twins: list[tuple[int, int]] = []
@@ -107,10 +120,12 @@ class Captures:
         read = source, step, key
         if read not in self._by_read:
             item = step(self._values[source], key)
-            self._by_read[read] = len(self._values)
+            index = self._by_read[read] = len(self._values)
+            found = token(item, self._describe)
+            settles = found is item or type(found) is _Identity or isinstance(item, _ATOMS)
             self._values.append(item)
-            self._reads.append(read)
-            self._tokens.append(token(item, self._describe))
+            self._blanks.append(None)
+            self._reads.append(_Read(index, *read, found, item if settles else _UNCHECKED))
         return self._give(self._by_read[read], str(name))
 
     def _give(self, index: int, name: str) -> Any:
@@ -151,14 +166,36 @@ class Captures:
 
     def replay(self, roots: Sequence[Any]) -> list[Any] | None:
         """The hidden arguments for these roots, or None if the kernel must be traced again."""
-        values = list(roots)
-        for (source, step, key), expected in zip(self._reads, self._tokens):
+        values = [*roots, *self._blanks]
+        for index, source, step, key, expected, same in self._reads:
             try:
-                values.append(step(values[source], key))
+                item = values[index] = step(values[source], key)
             except (AttributeError, LookupError, NameError, ValueError):
                 return None
-            if token(values[-1], self._describe) != expected:
+            if not (
+                item is same or expected is _UNCHECKED or token(item, self._describe) == expected
+            ):
                 return None
-        if any(values[first] is not values[second] for first, second in self._twins):
-            return None
-        return [values[index] for index in self.arrays]
+        for first, second in self._twins:
+            if values[first] is not values[second]:
+                return None
+        return [values[index] for index in self.arrays] if self.arrays else []
+
+    def narrowed(self, roots: Collection[int]) -> Captures | None:
+        """For a caller whose other roots never change, and who checks the arrays' types itself.
+
+        None if that leaves nothing to replay.
+        """
+        live, narrow = set(roots), copy.copy(self)
+        narrow._reads = []
+        for read in self._reads:
+            if read.source in live:
+                live.add(read.value)
+                unchecked = read.value in self.arrays
+                narrow._reads.append(read._replace(token=_UNCHECKED) if unchecked else read)
+        narrow._twins = [pair for pair in self._twins if live.issuperset(pair)]
+        return narrow if narrow._reads or narrow._twins or self.arrays else None
+
+    def reads_from(self, root: int) -> bool:
+        twins = (index for pair in self._twins for index in pair)
+        return root in (*self.arrays, *twins, *(read.source for read in self._reads))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from coopmat.language.fragment import Fragment, cast, store_product
-from coopmat.language.loops import block_mma, pipeline, tiles
+from coopmat.language.fragment import Fragment, cast, store, store_product
+from coopmat.language.loops import block_mma, pipeline, tiles, unroll
 from coopmat.language.signature import Const
 from coopmat.language.tensor import Tensor
 from coopmat.language.threads import num_warps, thread_id, warp_size
@@ -27,14 +27,6 @@ def matmul(
 ) -> None:
     """`out = epilogue(alpha * a @ b + beta * c)`. All but a, b and out may be None."""
 
-    def finish(x: Any, row: Any, col: Any) -> Any:
-        row, col, x = top + row, left + col, cast(x, types.scaled)
-        if alpha is not None:
-            x *= alpha
-        if c is not None:
-            x += cast(c[*batch, row, col], types.scaled) * (1 if beta is None else beta)
-        return x if epilogue is None else epilogue(*(x, row, col, tuple(batch))[: types.arity])
-
     for *batch, top, left in tiles(out.shape, tile):
         acc = Fragment.full(Role.ACC, tile, 0, types.acc)
         k, sizes = 0, types.scale_blocks
@@ -44,7 +36,44 @@ def matmul(
             block_mma(a_tile, b_tile, acc, types.operands, scales=(of_a, of_b), scale_block=sizes)
             if any(sizes):
                 k += tile.k
+        finish = _finishing((*batch, top, left), c, alpha, beta, types, epilogue)
         store_product(out[*batch, top:, left:], acc, finish)
+
+
+@kernel
+def join(
+    parts: Tensor,
+    out: Tensor,
+    c: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    count: Const,
+    tile: Const,
+    types: Const,
+    epilogue: Const,
+) -> None:
+    """The end of a `matmul` that was split along k. The order of its `count` parts is fixed."""
+    for *batch, top, left in tiles(out.shape, tile):
+        acc = Fragment.load(Role.ACC, tile, parts[0, *batch, top:, left:], types.acc)
+        for part in unroll(range(1, count)):  # so that all the loads are under way at once
+            acc += Fragment.load(Role.ACC, tile, parts[part, *batch, top:, left:], types.acc)
+        finish = _finishing((*batch, top, left), c, alpha, beta, types, epilogue)
+        store(out[*batch, top:, left:], acc, finish)
+
+
+def _finishing(corner: Any, c: Any, alpha: Any, beta: Any, types: Any, epilogue: Any) -> Any:
+    """What turns a sum into a cell of the result, in the tile at `corner`."""
+    *batch, top, left = corner
+
+    def cell(x: Any, row: Any, col: Any) -> Any:
+        row, col, x = top + row, left + col, cast(x, types.scaled)
+        if alpha is not None:
+            x *= alpha
+        if c is not None:
+            x += cast(c[*batch, row, col], types.scaled) * (1 if beta is None else beta)
+        return x if epilogue is None else epilogue(*(x, row, col, tuple(batch))[: types.arity])
+
+    return cell
 
 
 COPY_TILE = 1024

@@ -3,105 +3,95 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from coopmat import dtypes, plugin
-from coopmat.capability import Target
+from coopmat import dtypes
+from coopmat.capability import Schedule, Target
+from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.fragment import arity
-from coopmat.ops import quant_matmul, results
-from coopmat.ops.matmul_plan import Operands, Plan
+from coopmat.ops import matmul_plan, quant_matmul, results
+from coopmat.ops.call import Call, Setting, Sizes
 from coopmat.ops.matmul_shapes import result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
 from coopmat.ops.quantized import Quantized
-from coopmat.runtime import devices
-from coopmat.runtime.array import Array, TensorSpec
+from coopmat.runtime import keys
+from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.variant import require_writable
+from coopmat.runtime.keys import DEFAULT_DEVICE, ENVIRONMENT, RUN_TIME
+from coopmat.runtime.shortcut import Shortcuts
+from coopmat.runtime.step import Step
 
 Epilogue = Callable[..., Any]
 
-_MOST_PLANS = 4096
-_plans: dict[Hashable, Plan] = {}
+_ONE = 1
+_shortcuts = Shortcuts()
 
 
-class _Call:
-    """The checked arguments of one call."""
-
-    formats: tuple[str | None, str | None] | None = None  # if an operand is quantised
-    a_scales: Array | None = None
-    b_scales: Array | None = None
-
+class MatmulCall(Call):
     def __init__(
         self,
         a: Any,
         b: Any,
-        c: Any,
-        alpha: Any,
-        beta: Any,
-        out: Any,
-        out_dtype: Any,
-        precision: str | None,
-        epilogue: Epilogue | None,
+        c: Any = None,
+        alpha: Any = 1,
+        beta: Any = 1,
+        out: Any = None,
+        out_dtype: Any = None,
+        precision: str | None = None,
+        epilogue: Epilogue | None = None,
     ) -> None:
         for name, factor in (("alpha", alpha), ("beta", beta)):
             if not isinstance(factor, (int, float, numbers.Real)):
                 raise ArgumentError(f"{name} must be a real number, not {factor!r}")
         if precision not in (None, "f32", "tf32"):
             raise ArgumentError(f"precision is 'f32' (the default) or 'tf32', not {precision!r}")
-        if type(a) is Quantized or type(b) is Quantized:
-            left, right = quant_matmul.parts("a", a), quant_matmul.parts("b", b)
-            a, b, self.a_scales, self.b_scales = left.cells, right.cells, left.scales, right.scales
-            self.formats = left.format, right.format
-            alpha = float(alpha) * left.factor * right.factor
-        self.a, self.b = Array.of(a), Array.of(b)
-        # As in BLAS, c is not read when beta is 0, so it may hold NaN.
-        self.c = None if c is None or beta == 0 else Array.of(c)
+        self.values, self.like = (a, b, c, out, epilogue), a.data if type(a) is Quantized else a
+        places: dict[str, tuple[int, str | None]] = {"c": (2, None), "out": (3, None)}
+        arrays, formats = {}, []
+        for position, (name, operand) in enumerate((("a", a), ("b", b))):
+            parts = quant_matmul.parts(name, operand)
+            arrays[name], places[name] = parts.cells, (position, parts.format and "cells")
+            formats.append(parts.format)
+            if parts.scales is not None:
+                arrays[f"{name}_scales"] = parts.scales
+                places[f"{name}_scales"] = position, "factors"
+                alpha = float(alpha) * parts.factor
+        if c is not None and beta != 0:  # as in BLAS, c is not read otherwise, so it may hold NaN
+            arrays["c"] = Array.of(c)
         self.alpha = None if alpha == 1 else alpha
-        self.beta = None if beta == 1 or self.c is None else beta
-        self.shape = result_shape(self.a.shape, self.b.shape)
+        self.beta = None if beta == 1 or "c" not in arrays else beta
+        self.shape = result_shape(arrays["a"].shape, arrays["b"].shape)
         self.out_dtype = None if out_dtype is None else dtypes.as_dtype(out_dtype)
-        self.out = None if out is None else results.given_output(out, self.shape, self.out_dtype)
-        self.precision, self.epilogue = precision, epilogue
+        if out is not None:
+            arrays["out"] = results.given_output(out, self.shape, self.out_dtype)
+        self.arrays, self.places, self.formats = arrays, places, (formats[0], formats[1])
+        self.precision, self.epilogue, self.captures = precision, epilogue, epilogue is not None
+        self.arity = 0 if epilogue is None else _epilogue_arity(epilogue)
 
-    def types(self, target: Target) -> Types:
+    def results(self, target: Target) -> dict[str, tuple[Sizes, DType]]:
+        return {"out": (self.shape, self._types(target).out)}
+
+    def schedule(self, arrays: Mapping[str, Array], setting: Setting) -> Schedule:
+        return matmul_plan.plan(arrays, self._types(setting.target), setting).schedule
+
+    def steps(self, arrays: Mapping[str, Array], setting: Setting) -> list[Step]:
+        plan = matmul_plan.plan(arrays, self._types(setting.target), setting)
+        return plan.steps(arrays, self.alpha, self.beta, self.epilogue, setting.scratch)
+
+    def may_be_out(self, name: str) -> bool:
+        # A cell of c is read just before the same cell of out is written.
+        return name == "c" and self.arrays["c"].kind()[:3] == self.arrays["out"].kind()[:3]
+
+    def _types(self, target: Target) -> Types:
         whole = not (self.alpha or 0) % 1 and not (self.beta or 0) % 1
-        c = None if self.c is None else self.c.dtype
-        out = self.out_dtype if self.out is None else self.out.dtype
-        count = 0 if self.epilogue is None else _epilogue_arity(self.epilogue)
-        types = matmul_types(
-            self.a.dtype, self.b.dtype, c, out, whole, self.precision, count, target
-        )
-        return quant_matmul.scaled_types(types, self.formats) if self.formats else types
-
-    def operands(self, out: Array) -> Operands:
-        return Operands(
-            self.a, self.b, out, self.c, self.a_scales, self.b_scales, self.alpha, self.beta
-        )
-
-    def run(self, out: Array, types: Types, device: Device, stream: Any) -> bool:
-        """False, with nothing written, if `out` overlaps what the kernel reads."""
-        given, c = self.operands(out), None if self.c is None else self.c.kind()
-        key = (
-            device,
-            types,
-            self.a.kind(),
-            self.b.kind(),
-            out.kind(),
-            c,
-            self.alpha is None,
-            self.beta is None,
-            self.formats and tuple(None if x is None else x.kind() for x in given[4:6]),
-        )
-        plan = _plans.get(key)
-        if plan is None:
-            require_writable("out", out)
-            if len(_plans) >= _MOST_PLANS:
-                _plans.clear()
-            plan = _plans[key] = Plan(given, types, device.target, device.workers)
-        return plan.run(device, given, self.epilogue, stream, shared=out is self.out)
+        a, b = self.arrays["a"].dtype, self.arrays["b"].dtype
+        c = self.arrays["c"].dtype if "c" in self.arrays else None
+        out = self.arrays["out"].dtype if "out" in self.arrays else self.out_dtype
+        types = matmul_types(a, b, c, out, whole, self.precision, self.arity, target)
+        return quant_matmul.scaled_types(types, self.formats) if any(self.formats) else types
 
 
 def _epilogue_arity(epilogue: Any) -> int:
@@ -127,6 +117,7 @@ class Matmul:
         out_dtype: Any = None,
         precision: str | None = None,
         epilogue: Epilogue | None = None,
+        schedule: Schedule | None = None,
         device: str | Device | None = None,
         stream: Any = None,
     ) -> Any:
@@ -139,21 +130,27 @@ class Matmul:
 
         `epilogue` is applied to each sum before it is stored: a function of `(x)`, `(x, row, col)`
         or `(x, row, col, batch)` in the kernel language, which may index arrays that it can see.
+        `schedule` replaces the target's own choice of tiles.
         """
-        call = _Call(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
-        chosen = devices.choose(device, (call.a, call.b, call.c, call.out))
-        types = call.types(chosen.target)
-        if call.out is None:
-            like = a.data if type(a) is Quantized else a
-            result, finish = results.new_output(like, call.a, call.shape, types.out)
-            call.run(result, types, chosen, stream)
-            return finish()
-        if not call.run(call.out, types, chosen, stream):
-            beside = call.a, call.b, call.out
-            apart = results.scratch(beside, call.shape, call.out.dtype, chosen, stream)
-            call.run(apart, types, chosen, stream)
-            results.copy(apart, call.out, chosen, stream)
-        return out
+        key: Any
+        try:
+            where = ENVIRONMENT.get(DEFAULT_DEVICE) if device is None else device
+            key = RUN_TIME[type(a)](a), RUN_TIME[type(b)](b), where
+            plain = c is out is out_dtype is precision is epilogue is schedule is stream is None  # type: ignore[comparison-overlap]
+            if not (plain and alpha is beta is _ONE):
+                key += (
+                    (RUN_TIME[type(c)](c), RUN_TIME[type(out)](out)),
+                    (keys.number(alpha), keys.number(beta), out_dtype, precision, schedule),
+                    (epilogue is None or keys.constant(epilogue), stream is None),
+                )
+            known = _shortcuts.known.get(key, ())
+        except keys.UNKNOWN:
+            key, known = None, ()
+        for shortcut in known:
+            if (result := shortcut(stream, a, b, c, out, epilogue)) is not None:
+                return result
+        call = MatmulCall(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
+        return call.run(device, stream, schedule, _shortcuts, key)
 
     def compile(
         self,
@@ -168,17 +165,11 @@ class Matmul:
         out_dtype: Any = None,
         precision: str | None = None,
         epilogue: Epilogue | None = None,
+        schedule: Schedule | None = None,
     ) -> Compiled:
-        """The kernel that such a call would launch there. A `TensorSpec` may stand for an array."""
-        call = _Call(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
-        chosen = devices.device().target if target is None else plugin.target(target)
-        workers = devices.workers(chosen)
-        types = call.types(chosen)
-        result = Array.of(TensorSpec(call.shape, types.out)) if call.out is None else call.out
-        given = call.operands(result)
-        compiled = Plan(given, types, chosen, workers).specialise(given, epilogue)[0].compiled
-        _ = compiled.source  # so that what the target cannot do is refused here
-        return compiled
+        """The main kernel of such a call there. A `TensorSpec` may stand for an array."""
+        call = MatmulCall(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
+        return call.compile(target, schedule)
 
 
 matmul = Matmul()

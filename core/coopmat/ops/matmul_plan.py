@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 from coopmat import plugin
 from coopmat.capability import MatmulProblem, Schedule, Target
@@ -12,107 +13,128 @@ from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.loops import tile_count
 from coopmat.language.signature import ALIGNMENT, NARROW_LIMIT
-from coopmat.layout import Shape
+from coopmat.layout import Shape, cdiv
 from coopmat.ops import epilogues, kernels
-from coopmat.ops.matmul_shapes import kernel_views
+from coopmat.ops.call import Setting, Sizes
+from coopmat.ops.matmul_shapes import Views, kernel_views
 from coopmat.ops.matmul_types import Types
 from coopmat.runtime.array import Array
-from coopmat.runtime.device import Device
-from coopmat.runtime.variant import Repeat, Variant
+from coopmat.runtime.kernel import Kernel
+from coopmat.runtime.step import Step
+
+_NAMES = Views._fields[:6]
+_SWAPPED = {"a": "b", "b": "a", "a_scales": "b_scales", "b_scales": "a_scales"}
+
+# A share of k must pay for its sums going to memory and back, and for a second launch.
+_LEAST_STEPS, _LEAST_SHARE, _MOST_SPLITS = 4, 256, 32
+_WHOLE = 32  # cells along k that keep a share aligned, and hold whole blocks of scales
+
+_MOST_PLANS = 4096
+_plans: dict[Hashable, Plan] = {}
 
 
-class Operands(NamedTuple):
-    """In the order of the kernel's parameters. None stands for no c, and for a factor of 1."""
-
-    a: Array
-    b: Array
-    out: Array
-    c: Array | None
-    a_scales: Array | None
-    b_scales: Array | None
-    alpha: Any
-    beta: Any
+def plan(arrays: Mapping[str, Array], types: Types, setting: Setting) -> Plan:
+    layouts = [(name, *array.kind()[:4], array.packed) for name, array in arrays.items()]
+    key = *layouts, types, setting.target.name, setting.workers, setting.schedule
+    found = _plans.get(key)
+    if found is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        found = _plans[key] = Plan(arrays, types, setting)
+    return found
 
 
 class Plan:
-    def __init__(self, given: Operands, types: Types, target: Target, workers: int | None) -> None:
-        a, b, out = given[:3]
-        first, second, result = ((x.shape, x.strides) for x in (a, b, out))
-        added, of_a, of_b = (None if x is None else (x.shape, x.strides) for x in given[3:6])
-        views = kernel_views(first, second, result, added, of_a, of_b, not types.arity)
-        if views.swapped:
-            a, b, types = b, a, types.swapped()
-        self.views, self.types, self.target = views, types, target
-        *batch, m, n = views.out[0]
-        sizes = math.prod(batch), m, n, views.a[0][-1]
-        aligned = is_aligned(a.viewed(*views.a)) and is_aligned(b.viewed(*views.b))
-        along_k = views.a[1][-1] == views.b[1][-2] == 1
-        k_strides = views.a[1][-1], views.b[1][-2]
+    def __init__(self, arrays: Mapping[str, Array], types: Types, setting: Setting) -> None:
+        given: list[Any] = [
+            (arrays[name].shape, arrays[name].strides) if name in arrays else None
+            for name in _NAMES
+        ]
+        self.views = kernel_views(*given, not types.arity)  # type: ignore[call-arg]
+        self.types = types.swapped() if self.views.swapped else types
+        self.target = setting.target
+        a, b, out = self._viewed(arrays)[:3]
+        *batch, m, n = out.shape
+        sizes = math.prod(batch), m, n, a.shape[-1]
+        aligned, operands = is_aligned(a) and is_aligned(b), self.types.operands
+        k_strides = a.strides[-1], b.strides[-2]
         problem = MatmulProblem(
-            *sizes,
-            a.dtype,
-            b.dtype,
-            types.operands,
-            types.acc,
-            aligned,
-            workers,
-            along_k,
-            k_strides,
+            *sizes, a.dtype, b.dtype, operands, types.acc, aligned, setting.workers, k_strides
         )
-        self.schedule = _schedule(target, problem)
-        depth = self.schedule.tile.k
-        if any(block and depth % block and block % depth for block in types.scale_blocks):
+        schedule = setting.schedule or _schedule(self.target, problem)
+        tile = schedule.tile
+        if any(block and tile.k % block and block % tile.k for block in types.scale_blocks):
             # A step must lie in one block of scales, or begin at one.
-            tile = Shape(self.schedule.tile.m, self.schedule.tile.n, 1 << depth.bit_length() - 1)
-            self.schedule = dataclasses.replace(self.schedule, tile=tile)
-        blocks = tile_count(views.out[0], self.schedule.tile)
-        self.grid = self.schedule.grid or (min(blocks, target.max_grid[0], NARROW_LIMIT - 1), 1, 1)
-        self._repeat: Repeat | None = None
+            tile = Shape(tile.m, tile.n, 1 << tile.k.bit_length() - 1)
+        # Where nothing says how the device is filled, one kernel does the whole job.
+        asked = schedule.splits if setting.schedule or setting.workers else 1
+        self.share = _share(problem, tile, asked or _splits(problem, tile))
+        splits = cdiv(problem.k, self.share) if self.share else 1
+        self.schedule = dataclasses.replace(schedule, tile=tile, splits=splits)
 
-    def specialise(self, given: Operands, epilogue: Any) -> tuple[Variant, list[Any]]:
-        """The kernel, and its arguments: the arrays that the epilogue reads come last."""
-        values: list[Any] = self._ordered(given)
-        for position, view in enumerate(self.views[:6]):
-            values[position] = view and values[position].viewed(*view)
-        named = dict(zip(Operands._fields, values))
-        arguments = {name: value for name, value in named.items() if value is not None}
-        constants = {name: None for name, value in named.items() if value is None}
-        schedule = self.schedule
-        more = {"tile": schedule.tile, "types": self.types, "epilogue": epilogue}
-        variant, captured = kernels.matmul.specialise(
-            arguments, constants | more, self.target, schedule.warps, schedule.stages
-        )
-        return variant, [*arguments.values(), *captured]
-
-    def run(
-        self, device: Device, given: Operands, epilogue: Any, stream: Any, *, shared: bool
-    ) -> bool:
-        """Launches, unless `out` is `shared` with the caller and overlaps what is read."""
-        if self._repeat:
-            if shared and _is_read(given, []):
-                return False
-            self._repeat([x for x in self._ordered(given) if x is not None], stream)
-            return True
-        variant, arguments = self.specialise(given, epilogue)
-        if shared and _is_read(given, arguments[sum(x is not None for x in given) :]):
-            return False
+    def steps(
+        self,
+        arrays: Mapping[str, Array],
+        alpha: Any,
+        beta: Any,
+        epilogue: Any,
+        scratch: Callable[[Sizes, DType], Array],
+    ) -> list[Step]:
+        a, b, out, c, of_a, of_b = self._viewed(arrays)
+        types = self.types
+        ending = {"out": out, "c": c, "alpha": _factor("alpha", alpha, types.scaled)}
+        ending |= {"beta": _factor("beta", beta, types.scaled), "types": types}
+        ending["epilogue"] = epilogue
+        if not self.share:
+            operands = {"a": a, "b": b, "a_scales": of_a, "b_scales": of_b}
+            steps = [self._product(operands | ending, self.schedule.grid)]
+        else:
+            parts = scratch((self.schedule.splits or 1, *out.shape), types.acc)
+            steps = self._shares(a, b, of_a, of_b, parts)
+            tile = Shape(1, 128, 1) if out.shape[-2] < 4 else Shape(4, 32, 1)
+            joining = {"parts": parts, "count": len(parts), "tile": tile}
+            steps.append(self._step(kernels.join, joining | ending, 1, None, None))
         if epilogue is not None:
-            epilogues.check_extents(variant, arguments, *self.views.out[0][-2:])
-        variant.run(device, arguments, self.grid, stream)
-        if epilogue is None:  # what an epilogue sees can change between calls
-            self._repeat = variant.repeater(device, arguments, self.grid)
-        return True
+            epilogues.check_extents(steps[-1].variant, steps[-1].arguments, *out.shape[-2:])
+        return steps
 
-    def _ordered(self, given: Operands) -> list[Any]:
-        a, b, out, c, of_a, of_b, alpha, beta = given
-        if alpha is not None or beta is not None:
-            alpha, beta = (
-                _factor(name, x, self.types.scaled)
-                for name, x in (("alpha", alpha), ("beta", beta))
-            )
-        if self.views.swapped:
-            return [b, a, out, c, of_b, of_a, alpha, beta]
-        return [a, b, out, c, of_a, of_b, alpha, beta]
+    def _shares(
+        self, a: Array, b: Array, of_a: Array | None, of_b: Array | None, parts: Array
+    ) -> list[Step]:
+        """The shares of k as one more batch axis, and then a shorter one if any is left."""
+        types = self.types._replace(scaled=self.types.acc, out=self.types.acc, arity=0)
+        blocks = self.types.scale_blocks
+        cut = {"a": (a, -1, 1), "b": (b, -2, 1)}
+        cut |= {"a_scales": (of_a, -1, blocks[0]), "b_scales": (of_b, -2, blocks[1])}  # type: ignore[dict-item]
+        whole, steps = a.shape[-1] // self.share, []
+        for first, count in ((0, whole), (whole, len(parts) - whole)):
+            if count:
+                operands = {
+                    name: None if x is None else _stacked(x, axis, self.share // per, first, count)
+                    for name, (x, axis, per) in cut.items()
+                }
+                out = parts.viewed(
+                    (count, *parts.shape[1:]), parts.strides, first * parts.strides[0]
+                )
+                plain = dict.fromkeys(("c", "alpha", "beta", "epilogue"))
+                steps.append(self._product(operands | plain | {"out": out, "types": types}))
+        return steps
+
+    def _product(self, arguments: dict[str, Any], grid: Any = None) -> Step:
+        schedule = self.schedule
+        arguments["tile"] = schedule.tile
+        return self._step(kernels.matmul, arguments, schedule.warps, schedule.stages, grid)
+
+    def _step(
+        self, kernel: Kernel, arguments: dict[str, Any], warps: int, stages: int | None, grid: Any
+    ) -> Step:
+        blocks = tile_count(arguments["out"].shape, arguments["tile"])
+        grid = grid or min(blocks, self.target.max_grid[0], NARROW_LIMIT - 1)
+        return kernel.step((), arguments, self.target, grid, warps, stages)
+
+    def _viewed(self, arrays: Mapping[str, Array]) -> list[Any]:
+        names = [_SWAPPED.get(name, name) for name in _NAMES] if self.views.swapped else _NAMES
+        return [view and arrays[name].viewed(*view) for name, view in zip(names, self.views[:6])]
 
 
 def _schedule(target: Target, problem: MatmulProblem) -> Schedule:
@@ -129,6 +151,32 @@ def _schedule(target: Target, problem: MatmulProblem) -> Schedule:
     return Schedule(Shape(side, side, depth if problem.k > 4 else 4), warps)
 
 
+def _splits(problem: MatmulProblem, tile: Shape) -> int:
+    """As many as give work to the workers that the result's tiles would leave idle."""
+    tiles = problem.batch * cdiv(problem.m, tile.m) * cdiv(problem.n, tile.n)
+    deep_enough = problem.k // max(_LEAST_STEPS * tile.k, _LEAST_SHARE)
+    return max(min((problem.workers or 1) // max(tiles, 1), deep_enough, _MOST_SPLITS), 1)
+
+
+def _share(problem: MatmulProblem, tile: Shape, splits: int) -> int:
+    """The depth of each share of k, or 0 if k is not split."""
+    unit = math.lcm(tile.k, _WHOLE)
+    if splits == 1 or problem.k <= unit or not problem.batch * problem.m * problem.n:
+        return 0
+    # Equal shares save a launch, which is worth having a few less.
+    for count in range(splits, max(splits // 2, 1), -1):
+        if problem.k % (count * unit) == 0:
+            return problem.k // count
+    return int(cdiv(problem.k, splits * unit) * unit)
+
+
+def _stacked(array: Array, axis: int, share: int, first: int, count: int) -> Array:
+    """`count` pieces of `array` along `axis`, from the `first` on, along a new leading axis."""
+    shape, step = list(array.shape), share * array.strides[axis]
+    shape[axis] = min(share, shape[axis] - first * share)
+    return array.viewed((count, *shape), (step, *array.strides), first * step)
+
+
 def is_aligned(array: Array) -> bool:
     strides = [stride for n, stride in zip(array.shape, array.strides) if n != 1]
     starts = [array.address, *(stride * array.bits // 8 for stride in strides if stride != 1)]
@@ -143,13 +191,3 @@ def _factor(name: str, value: Any, dtype: DType) -> Any:
             f"{name}={value} is out of the range of {dtype}, which it is applied in"
         )
     return dtype.numpy.type(value)
-
-
-def _is_read(given: Operands, captured: list[Array]) -> bool:
-    """Whether writing `out` could change what the kernel has yet to read."""
-    a, b, out, c, of_a, of_b, _, _ = given
-    if of_a is not None or of_b is not None:
-        captured = [*captured, *(x for x in (of_a, of_b) if x is not None)]
-    # A cell of c is read just before the same cell of out is written, so c may be out itself.
-    apart = c is None or (c.address == out.address and c.kind()[:3] == out.kind()[:3])
-    return any(map(out.overlaps, [a, b, *captured] if apart or c is None else [a, b, c, *captured]))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +14,7 @@ from coopmat.dtypes import f32
 from coopmat.errors import ArgumentError
 from coopmat.layout import cdiv
 from coopmat.ops import quant_formats, quant_kernels, quant_parts, results
-from coopmat.runtime import devices
+from coopmat.runtime import devices, keys
 from coopmat.runtime.array import Array, extents, packed
 from coopmat.runtime.device import Device
 
@@ -107,7 +109,7 @@ class Quantized:
         """How many values share a scale."""
         return quant_formats.FORMATS[self.format].block
 
-    @property
+    @functools.cached_property
     def T(self) -> Quantized:
         """A view with the axes reversed."""
         return replace(
@@ -123,6 +125,11 @@ class Quantized:
         last = self.ndim - 1
         axis = {last: last - 1, last - 1: last}.get(self.axis, self.axis)
         return replace(self, cells=cells, factors=factors, axis=axis)
+
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        kinds = self.cells.kind(), self.factors.kind(), type(self.data)
+        return self.format, self.global_scale, self.axis, *kinds
 
     def dequantize(self, *, device: str | Device | None = None, stream: Any = None) -> Any:
         """The values as f32, in the same kind of array as `data`."""
@@ -144,6 +151,9 @@ class Quantized:
             stream=stream,
         )
         return finish()
+
+
+keys.RUN_TIME[Quantized] = operator.attrgetter("_key")
 
 
 def _swapped(array: Array, first: int, second: int) -> Array:

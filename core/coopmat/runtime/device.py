@@ -22,7 +22,12 @@ Evidence = Literal["simulated", "emulated", "software driver", "hardware"]
 
 
 class Program(Protocol):
-    """A kernel that is loaded on a device."""
+    """A kernel that is loaded on a device.
+
+    To make repeated calls cheaper, it may also have `bind(arguments, grid, varying)`, which gives
+    a function of `(stream, *values)`. That launches with `arguments`, but for those at the indices
+    `varying`, whose values it is given: an array's `base`, or a number. It must keep no array.
+    """
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
         """Starts it. It may return before the kernel ends.

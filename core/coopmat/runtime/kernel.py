@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -17,15 +17,21 @@ from coopmat.errors import ArgumentError, KernelError
 from coopmat.language import source, tracing
 from coopmat.language.captures import token
 from coopmat.language.signature import ScalarType, TensorType
-from coopmat.runtime import arguments, devices
+from coopmat.runtime import arguments, devices, keys
 from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
+from coopmat.runtime.keys import DEFAULT_DEVICE, ENVIRONMENT
+from coopmat.runtime.shortcut import Shortcut, Shortcuts, Writer, introduce
+from coopmat.runtime.step import Step
 from coopmat.runtime.variant import Variant
 
 _OPTIONS = frozenset({"grid", "warps", "stages", "device", "stream", "target"})
 
 _ANNOTATION = re.compile(r"\b(Const|Tensor)\b|^(?:<class ')?(float|int)\b")
+
+_KEYS = {"Const": keys.COMPILE_TIME, None: keys.EITHER}
+_KEYS |= dict.fromkeys(("Tensor", "int", "float"), keys.RUN_TIME)
 
 # Bounds on the memory cache of one kernel, for programs that change a constant at every call.
 _MOST_SIGNATURES = 1024
@@ -55,6 +61,12 @@ class Kernel:
             # By its text, which is all there is under `from __future__ import annotations`.
             found = _ANNOTATION.search(str(parameter.annotation))
             self._annotations[name] = found and (found[1] or found[2])
+        kinds = {parameter.kind for parameter in self._signature.parameters.values()}
+        self._is_plain = kinds <= {
+            inspect.Parameter.POSITIONAL_OR_KEYWORD
+        }  # so `bind` can be spared
+        self._shortcuts = Shortcuts()
+        self._key_tables: dict[Any, list[dict[type, keys.Key]]] = {}
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}
 
     def __repr__(self) -> str:
@@ -79,11 +91,66 @@ class Kernel:
 
         `stages` is how many steps' tiles a pipeline holds; by default the target decides.
         """
-        given, constants = self._split(args, kwargs)
+        values, form = (
+            ((*args, *kwargs.values()), (len(args), *kwargs)) if kwargs else (args, len(args))
+        )
+        key: Any
+        try:
+            where = ENVIRONMENT.get(DEFAULT_DEVICE) if device is None else device
+            parts = [table[type(x)](x) for table, x in zip(self._key_tables[form], values)]
+            key = form, grid, warps, stages, where, stream is None, *parts
+            known = self._shortcuts.known.get(key, ())
+        except keys.UNKNOWN:
+            key, known = None, ()
+        for shortcut in known:
+            if shortcut(stream, *values):
+                return
+        given, constants = self.split(args, kwargs)
         chosen = devices.choose(device, given.values())
-        blocks = arguments.grid_of(grid, chosen.target)
-        variant, captured = self.specialise(given, constants, chosen.target, warps, stages)
-        variant.run(chosen, [*given.values(), *captured], blocks, stream)
+        step = self._step(given, constants, chosen.target, grid, warps, stages)
+        step.run(chosen, stream)
+        names = self._names(len(args), kwargs)
+        if key is None:
+            self._key_tables[form] = [_KEYS[self._annotations[name]] for name in names]
+            for name, value in zip(names, values):
+                if type(array := given.get(name)) is Array:
+                    introduce(value, array)
+        else:
+            places = [names.index(name) if name in names else None for name in given]
+            self._shortcuts.learn(key, lambda: _shortcut(step, values, places, chosen, stream))
+
+    def step(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        target: Target,
+        grid: Any,
+        warps: int = 1,
+        stages: int | None = None,
+    ) -> Step:
+        """A launch, to be made later."""
+        return self._step(*self.split(args, kwargs), target, grid, warps, stages)
+
+    def _step(
+        self,
+        given: dict[str, Any],
+        constants: dict[str, Any],
+        target: Target,
+        grid: Any,
+        warps: int,
+        stages: int | None,
+    ) -> Step:
+        blocks = arguments.grid_of(grid, target)
+        variant, captured = self.specialise(given, constants, target, warps, stages)
+        roots = [self.kernel_function, *constants.values()]
+        return Step(variant, list(given.values()), captured, blocks, roots)
+
+    def compile_time(self, positional: int, kwargs: dict[str, Any]) -> list[bool]:
+        """For each argument of such a call, whether it is annotated as a constant."""
+        return [self._annotations.get(name) == "Const" for name in self._names(positional, kwargs)]
+
+    def _names(self, positional: int, kwargs: dict[str, Any]) -> list[str]:
+        return [*list(self._annotations)[:positional], *kwargs]
 
     def compile(
         self,
@@ -96,7 +163,7 @@ class Kernel:
     ) -> Compiled:
         """The kernel for arguments like these. A `TensorSpec` may stand for an array."""
         chosen = devices.device().target if target is None else plugin.target(target)
-        compiled = self.specialise(*self._split(args, kwargs), chosen, warps, stages)[0].compiled
+        compiled = self.specialise(*self.split(args, kwargs), chosen, warps, stages)[0].compiled
         _ = compiled.source  # so that what the target cannot do is refused here
         return compiled
 
@@ -133,11 +200,18 @@ class Kernel:
         self._variants[key] = [variant, *self._variants.get(key, ())][:_MOST_VARIANTS]
         return variant, list(map(Array.of, captured))
 
-    def _split(
+    def split(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The run-time arguments and the compile-time ones, by name."""
-        if kwargs or len(args) != len(self._annotations):
+        rest = list(self._annotations)[len(args) :]
+        if (
+            len(args) + len(rest) == len(self._annotations)
+            and kwargs.keys() == set(rest)
+            and self._is_plain
+        ):
+            args = (*args, *map(kwargs.get, rest))
+        else:
             try:
                 bound = self._signature.bind(*args, **kwargs)
             except TypeError as error:
@@ -167,6 +241,19 @@ class Kernel:
                 wanted = "an array" if annotation == "Tensor" else "a number"
                 raise ArgumentError(f"{name} must be {wanted}, not a {type(value).__name__}")
         return given, constants
+
+
+def _shortcut(
+    step: Step, values: Sequence[Any], places: Sequence[int | None], device: Device, stream: Any
+) -> Shortcut:
+    """`places` says which of `values` each run-time argument is. None is for a default."""
+    writer = Writer(values, device, stream)
+    given = [
+        x if place is None else writer.array(place) if type(x) is Array else writer.number(place)
+        for x, place in zip(step.given, places)
+    ]
+    writer.launch(writer.captured(step._replace(given=given)))
+    return writer.finish()
 
 
 def kernel(function: Callable[..., None]) -> Kernel:

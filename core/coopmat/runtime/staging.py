@@ -26,7 +26,7 @@ def on_device(
     """Gives `arguments` with each host array replaced. Nothing is copied back after an error."""
     hosted = {i: x for i, x in enumerate(arguments) if isinstance(x, Array) and x.on_host}
     moved = list(arguments)
-    for group in _overlapping(hosted):
+    for group in overlapping(hosted):
         if len(group) > 1 and any(position in written for position in group):
             copies = _upload(device, [hosted[position] for position in group])
         else:
@@ -45,7 +45,7 @@ def on_device(
                 np.copyto(array.numpy(), copy.numpy())
 
 
-def _overlapping(arrays: dict[int, Array]) -> list[list[int]]:
+def overlapping(arrays: dict[int, Array]) -> list[list[int]]:
     groups: list[list[int]] = []
     for position in sorted(arrays, key=lambda position: arrays[position].base):
         if groups and any(arrays[position].overlaps(arrays[other]) for other in groups[-1]):

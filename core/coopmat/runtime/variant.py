@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,6 @@ from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Accelerator, Device, Program
 from coopmat.sim.engine import Grid
-
-Repeat = Callable[[list[Any], Any], None]  # takes the arguments and the stream
 
 
 class Variant:
@@ -37,67 +34,41 @@ class Variant:
 
     def run(self, device: Device, given: list[Any], grid: Grid, stream: Any) -> None:
         """Launches with the run-time arguments and then the captured arrays."""
-        self._check(device, given)
+        self.check(device, given)
         if 0 in grid:
             return
-        if device not in self._programs:
-            self._load(device)
-        program = self._programs[device]
+        program = self.program(device)
         for position in self._written:
             note_written(given[position])
         if isinstance(device, Accelerator):
             with staging.on_device(device, given, self._written) as moved:
-                start = functools.partial(program, self._params(moved), grid)
+                start = functools.partial(program, self.params(moved), grid)
                 there = [given[i] for i in self._arrays if not given[i].on_host]
                 streams.launch(device, there, stream, start)
         else:
-            program(self._params(given), grid, stream)
+            program(self.params(given), grid, stream)
         for position in self._written:
             if (array := given[position]).original is not None:
                 np.copyto(array.original, array.owner)
 
-    def repeater(self, device: Device, given: list[Any], grid: Grid) -> Repeat | None:
-        """After `run`: a shortcut for arguments whose arrays have the same `Array.kind`.
+    def program(self, device: Device) -> Program:
+        if device not in self._programs:
+            self._load(device)
+        return self._programs[device]
 
-        None if such a launch needs more than a call of the program.
-        """
-        arrays, far = (
-            [given[position] for position in self._arrays],
-            isinstance(device, Accelerator),
-        )
-        if 0 in grid or any(x.original is not None or x.on_host == far for x in arrays):
-            return None
-        program = self._programs[device]
-        shared = any(x.foreign or x.library for x in arrays)
-        ordered = device if shared and isinstance(device, Accelerator) else None
-        slots = [(slot, i) for slot, (i, part, _) in enumerate(self._bindings) if part == "value"]
-        sizes = [
-            None if type(x) is Array else x for x in self._params(given)
-        ]  # keeps no array alive
-        watched = [position for position in self._written if given[position].library]
-        positions, current = list(self._arrays), streams.in_common(arrays)
-
-        def repeat(new: list[Any], stream: Any) -> None:
-            params = sizes.copy()
-            for slot, position in slots:
-                params[slot] = new[position]
-            for position in watched:
-                note_written(new[position])
-            if current and stream is None:
-                program(params, grid, current())
-            elif ordered:
-                start = functools.partial(program, params, grid)
-                streams.launch(ordered, [new[i] for i in positions], stream, start)
-            else:
-                program(params, grid, stream)
-
-        return repeat
+    def written(self, given: list[Any]) -> dict[str, Array]:
+        """The arrays that it writes, by name. Captured ones may share a name, so it is padded."""
+        named: dict[str, Array] = {}
+        for position in self._written:
+            name = self._arrays[position].name
+            named[f"{name}#{position}" if name in named else name] = given[position]
+        return named
 
     def value_of(self, operand: ir.Operand, given: list[Any]) -> Any:
         """What a constant or a scalar param is in such a launch. None for anything else."""
         if isinstance(operand, ir.Const):
             return operand.number
-        pairs = zip(self.compiled.ir.params, self._params(given))
+        pairs = zip(self.compiled.ir.params, self.params(given))
         return next((x for param, x in pairs if getattr(param, "value", None) is operand), None)
 
     @exclusive
@@ -105,7 +76,7 @@ class Variant:
         if device not in self._programs:  # unless another thread was first
             self._programs[device] = device.load(self.compiled)
 
-    def _params(self, given: list[Any]) -> list[Any]:
+    def params(self, given: list[Any]) -> list[Any]:
         return [
             given[i] if part == "value"
             else given[i].offset if part == "offset"
@@ -113,7 +84,7 @@ class Variant:
             for i, part, axis in self._bindings
         ]  # fmt: skip
 
-    def _check(self, device: Device, given: list[Any]) -> None:
+    def check(self, device: Device, given: list[Any]) -> None:
         for position, memory in self._arrays.items():
             array = given[position]
             if isinstance(array.owner, TensorSpec):

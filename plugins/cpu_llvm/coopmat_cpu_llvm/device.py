@@ -42,22 +42,21 @@ class _Program:
         self.library = machine.link(compiled.binary, "run", "scratch_bytes")
         self.run = self.library["run"]
         self.scratch_bytes = ctypes.c_int64.from_address(self.library["scratch_bytes"]).value
-        params = compiled.ir.params
-        codes = ["Q" if isinstance(p, ir.Memory) else _PACKING[p.value.dtype] for p in params]
-        self.words = len(HEADER) + len(params)
-        self.places = [len(HEADER) + i for i, p in enumerate(params) if isinstance(p, ir.Memory)]
-        before = len(launcher.FIELDS) + len(HEADER)
-        self.pack = struct.Struct(f"={before}q{''.join(codes)}{len(self.places)}q").pack
+        types = [cm.u64 if isinstance(p, ir.Memory) else p.value.dtype for p in compiled.ir.params]
+        self.places = [launcher.place(len(HEADER) + i, dtype) for i, dtype in enumerate(types)]
+        codes = "".join(_PACKING[dtype] for dtype in types)
+        self.pack = struct.Struct(f"={len(launcher.FIELDS) + len(HEADER)}q{codes}").pack
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
-        self.bind(arguments, grid)(stream)
+        self.bind(arguments, grid, ())(stream)
 
-    def bind(self, arguments: Sequence[Any], grid: Grid) -> Callable[..., object]:
+    def bind(
+        self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]
+    ) -> Callable[..., object]:
         blocks = grid[0] * grid[1] * grid[2]
         helpers = min(blocks, self.threads) - 1
         chunk = (blocks // (self.threads * _CHUNKS_FOR_A_THREAD) or 1) if helpers else blocks
-        fields = self.run, self.scratch_bytes, blocks, chunk, helpers, self.words
+        fields = self.run, self.scratch_bytes, blocks, chunk, helpers, len(HEADER) + len(arguments)
         values = [x.base if type(x) is cm.Array else x for x in arguments]
-        return functools.partial(
-            self.launch, self.pack(*fields, 0, *grid, *values, *self.places), self
-        )
+        places = struct.pack(f"={len(varying)}q", *(self.places[i] for i in varying))
+        return functools.partial(self.launch, self.pack(*fields, 0, *grid, *values) + places, self)

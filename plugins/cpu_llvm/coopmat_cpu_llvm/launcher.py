@@ -1,9 +1,9 @@
 """A Python built-in function, generated, that runs a kernel. ctypes would cost 20 times as much.
 
-    launch(order, owner, stream, *addresses)
+    launch(order, owner, stream, *values)
 
-`order` is bytes: the words of `FIELDS`, the kernel's job, and for each address the index of the
-word in the job that it goes to. `owner` only keeps the kernel loaded, and `stream` is not used.
+`order` is bytes: the words of `FIELDS`, the kernel's job, and for each value its `place`.
+`owner` only keeps the kernel loaded, and `stream` is not used.
 """
 
 from __future__ import annotations
@@ -35,22 +35,37 @@ entry:
   %job = alloca i64, i64 %words, align 64
   %job_bytes = mul i64 %words, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %job, ptr %given, i64 %job_bytes, i1 false)
-  br label %next_address
-next_address:
-  %i = phi i64 [3, %entry], [%following, %address]
+  br label %next_value
+next_value:
+  %i = phi i64 [3, %entry], [%following, %stored]
   %more = icmp slt i64 %i, %count
-  br i1 %more, label %address, label %find_seat
-address:
+  br i1 %more, label %value, label %find_seat
+value:
   %at.number = getelementptr ptr, ptr %args, i64 %i
   %number = load ptr, ptr %at.number
-  %value = call i64 @PyLong_AsUnsignedLongLongMask(ptr %number)
   %nth = sub i64 %i, 3
   %at.place = getelementptr i64, ptr %places, i64 %nth
   %place = load i64, ptr %at.place, align 1
-  %word = getelementptr i64, ptr %job, i64 %place
-  store i64 %value, ptr %word
+  %index = lshr i64 %place, 2
+  %word = getelementptr i64, ptr %job, i64 %index
+  %kind = and i64 %place, 3
+  switch i64 %kind, label %integer [i64 1, label %single i64 2, label %double]
+integer:
+  %whole = call i64 @PyLong_AsUnsignedLongLongMask(ptr %number)
+  store i64 %whole, ptr %word
+  br label %stored
+single:
+  %wide = call double @PyFloat_AsDouble(ptr %number)
+  %narrow = fptrunc double %wide to float
+  store float %narrow, ptr %word
+  br label %stored
+double:
+  %real = call double @PyFloat_AsDouble(ptr %number)
+  store double %real, ptr %word
+  br label %stored
+stored:
   %following = add i64 %i, 1
-  br label %next_address
+  br label %next_value
 find_seat:
   %used = load ptr, ptr @spare
   %none = icmp eq ptr %used, null
@@ -103,6 +118,7 @@ no_memory:
 
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
+declare double @PyFloat_AsDouble(ptr)
 declare ptr @calloc(i64, i64)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
@@ -119,6 +135,11 @@ class _MethodDefinition(ctypes.Structure):
         ("flags", ctypes.c_int),
         ("doc", ctypes.c_char_p),
     )
+
+
+def place(word: int, dtype: cm.DType) -> int:
+    """Says which word of the job a value goes to, and as what."""
+    return word << 2 | {cm.f32: 1, cm.f64: 2}.get(dtype, 0)
 
 
 def text(triple: str) -> str:

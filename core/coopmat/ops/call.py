@@ -1,0 +1,147 @@
+"""What library calls have in common: making results, keeping `out` apart, repeating, compiling."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from coopmat import plugin
+from coopmat.capability import Schedule, Target
+from coopmat.dtypes import DType
+from coopmat.ops import results
+from coopmat.runtime import devices
+from coopmat.runtime.array import Array, TensorSpec
+from coopmat.runtime.compiled import Compiled
+from coopmat.runtime.device import Device
+from coopmat.runtime.shortcut import Shortcut, Shortcuts, Writer, introduce
+from coopmat.runtime.step import Step
+from coopmat.runtime.variant import require_writable
+
+Sizes = tuple[int, ...]
+
+
+class Setting(NamedTuple):
+    """What a call's steps depend on, apart from its arguments."""
+
+    target: Target
+    workers: int | None
+    scratch: Callable[[Sizes, DType], Array]  # makes a temporary
+    schedule: Schedule | None  # None leaves it to the target
+
+
+class Call(abc.ABC):
+    """The checked arguments of one call."""
+
+    values: Sequence[Any]  # as the user gave them: those that a shortcut is passed
+    places: Mapping[str, tuple[int, str | None]]  # of each array in `values`, and its attribute
+    arrays: dict[str, Array]  # those that were given: results are like the first
+    like: Any  # what that first one was read from
+    captures = False  # whether the kernels run a function of the user's
+
+    @abc.abstractmethod
+    def results(self, target: Target) -> dict[str, tuple[Sizes, DType]]:
+        """What it writes, `out` first."""
+
+    @abc.abstractmethod
+    def schedule(self, arrays: Mapping[str, Array], setting: Setting) -> Schedule:
+        """The one that `steps` follows."""
+
+    @abc.abstractmethod
+    def steps(self, arrays: Mapping[str, Array], setting: Setting) -> list[Step]:
+        """The launches, the main one first. `arrays` stands for its own and for its results."""
+
+    def may_be_out(self, name: str) -> bool:
+        """Whether that input may be the very cells of `out`."""
+        return False
+
+    def guard(self, writer: Writer) -> None:  # noqa: B027
+        """Adds the checks that keys do not cover."""
+
+    def setting(self, device: Device, stream: Any, schedule: Schedule | None) -> Setting:
+        beside = list(self.arrays.values())
+        scratch = functools.partial(results.scratch, beside, device=device, stream=stream)
+        return Setting(device.target, device.workers, scratch, schedule)
+
+    def run(
+        self,
+        asked: str | Device | None,
+        stream: Any,
+        schedule: Schedule | None,
+        shortcuts: Shortcuts,
+        key: Hashable,
+    ) -> Any:
+        device = devices.choose(asked, self.arrays.values())
+        setting, arrays = self.setting(device, stream, schedule), dict(self.arrays)
+        first = next(iter(arrays.values()))
+        finishers: dict[str, Callable[[], Any]] = {}
+        for name, (shape, dtype) in self.results(device.target).items():
+            if name in arrays:
+                require_writable(name, arrays[name])
+                finishers[name] = functools.partial(self.values.__getitem__, self.places[name][0])
+            else:
+                arrays[name], finishers[name] = results.new_output(self.like, first, shape, dtype)
+        steps, out = self.steps(arrays, setting), arrays["out"]
+        overlaps = "out" in self.arrays and self._is_read(out, steps)
+        if overlaps:
+            apart = setting.scratch(out.shape, out.dtype)
+            steps = self.steps(arrays | {"out": apart}, setting)
+        for step in steps:
+            step.run(device, stream)
+        if overlaps:
+            results.copy(apart, out, device, stream)
+        made = {name: finish() for name, finish in finishers.items()}
+        if not overlaps:
+            self._learn(shortcuts, key, lambda: self._shortcut(made, device, stream, setting))
+        return made["out"] if len(made) == 1 else tuple(made.values())
+
+    def compile(self, asked: str | Target | None, schedule: Schedule | None) -> Compiled:
+        def stand_in(shape: Sizes, dtype: DType) -> Array:
+            return Array.of(TensorSpec(shape, dtype))
+
+        target = devices.device().target if asked is None else plugin.target(asked)
+        arrays = {name: stand_in(*form) for name, form in self.results(target).items()}
+        setting = Setting(target, devices.workers(target), stand_in, schedule)
+        compiled = self.steps(arrays | self.arrays, setting)[0].variant.compiled
+        _ = compiled.source  # so that what the target cannot do is refused here
+        return compiled
+
+    def _is_read(self, out: Array, steps: Sequence[Step]) -> bool:
+        """Whether writing `out` could change what a kernel has yet to read."""
+        read = [
+            array
+            for name, array in self.arrays.items()
+            if name != "out" and not (self.may_be_out(name) and array.address == out.address)
+        ]
+        return any(map(out.overlaps, read + [x for step in steps for x in step.captured]))
+
+    def _learn(self, shortcuts: Shortcuts, key: Hashable, write: Callable[[], Shortcut]) -> None:
+        if key is None:
+            for name, array in self.arrays.items():
+                position, part = self.places[name]
+                if not part:
+                    introduce(self.values[position], array)
+        else:
+            shortcuts.learn(key, write)
+
+    def _shortcut(
+        self, made: Mapping[str, Any], device: Device, stream: Any, setting: Setting
+    ) -> Shortcut:
+        writer = Writer(self.values, device, stream)
+        given = {name: writer.array(*self.places[name]) for name in self.arrays}
+        self.guard(writer)
+        new = {name: writer.result(made[name]) for name in made if name not in given}
+        arrays = given | new
+        stood_in = setting._replace(scratch=lambda *form: writer.scratch(setting.scratch(*form)))
+        steps = self.steps(arrays, stood_in)
+        if self.captures:
+            steps = list(map(writer.captured, steps))
+        if "out" in given:
+            for name in given.keys() - {"out"}:
+                writer.require_apart(given["out"], given[name], or_same=self.may_be_out(name))
+            for array in (x for step in steps for x in step.captured):
+                writer.require_apart(given["out"], array)
+        for step in steps:
+            writer.launch(step)
+        return writer.finish(*(arrays[name] for name in made))
