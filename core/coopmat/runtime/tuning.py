@@ -163,7 +163,7 @@ class _Search:
         cause = f"{self.name}: {self.configs[index]} {fault}"
         if not (self.check or self.tuner.trusts_first):  # nothing says which of the two is right
             raise KernelError(cause, hint="Mend the kernel, or say what is right with check=.")
-        warnings.warn(f"{cause}, so it is not used", stacklevel=9)
+        warnings.warn(f"{cause}, so it is not used", stacklevel=2)
 
     def _show(self, index: int, outcome: str) -> None:
         if not self.tuner.quiet:

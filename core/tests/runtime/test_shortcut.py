@@ -1,0 +1,276 @@
+"""A call takes a shortcut from about its third time on, so each test repeats it well past that."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import coopmat as cm
+from coopmat import testing
+from coopmat.runtime.variant import Variant
+
+WARM = 5
+FACTOR = 2
+
+
+def whole(shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
+
+
+def warm(function, *args, **kwargs):
+    return [function(*args, **kwargs) for _ in range(WARM)][-1]
+
+
+@pytest.fixture
+def long_ways(monkeypatch):
+    """Gets an item for each launch that takes no shortcut."""
+    runs, run = [], Variant.run
+    monkeypatch.setattr(Variant, "run", lambda *args: (runs.append(1), run(*args)))
+    return runs
+
+
+@cm.kernel
+def scale(x: cm.Tensor, out: cm.Tensor, by, plus: int = 0, times: cm.Const = 1):
+    for i in range(cm.thread_id(), len(x), cm.warp_size()):
+        out[i] = (x[i] * by + plus) * times * FACTOR
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:generic"])
+def test_a_repeated_launch_is_given_its_own_arrays_and_numbers(device, long_ways):
+    on = cm.device(device)
+    warm(scale.launch, on.array(whole(9)), on.array(whole(9)), 0.5, plus=1)
+    long_ways.clear()
+    x, out = whole(9, seed=1), on.array(whole(9))
+
+    scale.launch(on.array(x), out, -1.5, plus=-7)
+
+    assert not long_ways
+    assert np.array_equal(out.numpy(), (x * -1.5 - 7) * 2)
+
+
+@pytest.mark.parametrize(
+    "by", [3, True, 2.5, np.float32(0.25), np.float64(4), np.int64(-5), np.float16(8), 2**40]
+)
+def test_a_number_of_another_type_or_range_is_not_taken_for_the_last(by):
+    x, out = whole(9), np.zeros(9, np.float32)
+    warm(scale.launch, x, out, 7)
+
+    warm(scale.launch, x, out, by)
+
+    assert np.array_equal(out, x * float(by) * 2)
+
+
+def test_a_changed_constant_or_global_is_noticed(monkeypatch):
+    x, out = whole(9), np.zeros(9, np.float32)
+    warm(scale.launch, x, out, 1.0, times=1)
+
+    scale.launch(x, out, 1.0, times=3)
+    assert np.array_equal(out, x * 6)
+    monkeypatch.setitem(globals(), "FACTOR", 5)
+    scale.launch(x, out, 1.0, times=1)
+    assert np.array_equal(out, x * 5)
+
+
+def test_a_list_that_changes_in_place_is_noticed():
+    @cm.kernel
+    def total(out: cm.Tensor, terms: cm.Const):
+        out[0] = sum(terms)
+
+    out, terms = np.zeros(1, np.int32), [1, 2]
+    warm(total.launch, out, terms)
+    terms[1] = 40
+
+    total.launch(out, terms)
+
+    assert out[0] == 41
+
+
+def test_an_array_that_became_read_only_is_refused():
+    x, out = whole(9), np.zeros(9, np.float32)
+    warm(scale.launch, x, out, 1.0)
+    out.flags.writeable = False
+
+    with pytest.raises(cm.ArgumentError, match="read-only"):
+        scale.launch(x, out, 3.0)
+
+
+def test_a_failed_assert_is_raised_from_a_shortcut():
+    @cm.kernel
+    def positive(x: cm.Tensor):
+        assert x[0] > 0, "x is not positive"
+
+    warm(positive.launch, np.ones(1))
+
+    with pytest.raises(cm.DeviceError, match="x is not positive"):
+        positive.launch(np.zeros(1))
+
+
+def test_a_changed_default_device_is_noticed(monkeypatch):
+    a = whole((4, 4))
+    warm(cm.matmul, a, a)
+    monkeypatch.setenv("COOPMAT_DEVICE", "nowhere")
+
+    with pytest.raises(cm.DeviceError, match="nowhere"):
+        cm.matmul(a, a)
+
+
+def test_operands_that_were_one_array_may_be_two(long_ways):
+    a, b = whole((6, 6)), whole((6, 6), seed=1)
+    warm(cm.matmul, a, a)
+    long_ways.clear()
+
+    first, second = cm.matmul(a, b), cm.matmul(b, a)
+
+    assert not long_ways
+    assert np.array_equal(first, a @ b) and np.array_equal(second, b @ a)
+
+
+def test_misaligned_arrays_and_swapped_bytes_are_not_taken_for_plain_ones():
+    a = whole((6, 6))
+    warm(cm.matmul, a, a)
+    odd = np.zeros(a.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(6, 6)
+    odd[...] = a
+
+    for same in (odd, a.astype(">f4")):
+        assert np.array_equal(warm(cm.matmul, same, a), a @ a)
+
+
+def test_vectors_give_a_scalar_every_time():
+    results = [cm.matmul(whole(5), whole(5)) for _ in range(WARM)]
+
+    assert {type(result) for result in results} == {np.float32}
+
+
+def test_factors_are_not_taken_for_equal_ones_that_act_differently():
+    a = np.ones((2, 2), np.float32)
+    warm(cm.matmul, a, a, alpha=0.0)
+
+    assert np.signbit(cm.matmul(a, a, alpha=-0.0)).all()
+    assert (cm.matmul(a, a, alpha=3.0) == 6).all()
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(0, 400), min_size=4, max_size=4), st.booleans(), st.booleans())
+def test_out_may_overlap_any_input_anywhere(starts, backwards, c_is_out):
+    def views(memory, starts):
+        a, b, c, out = (memory[start : start + 64].reshape(8, 8) for start in starts)
+        return (a[::-1] if backwards else a), b, (out if c_is_out else c), out
+
+    a, b, c, out = views(whole(464), [0, 100, 200, 300])
+    warm(cm.matmul, a, b, c=c, out=out)
+    a, b, c, out = views(whole(464), starts)
+    expected = a @ b + c
+
+    assert cm.matmul(a, b, c=c, out=out) is out
+    assert np.array_equal(out, expected)
+
+
+def test_an_epilogue_sees_new_arrays_and_new_numbers(long_ways):
+    a = whole((6, 6))
+
+    def biased(bias, factor):
+        return cm.matmul(a, a, epilogue=lambda x, row, col: x * factor + bias[col])
+
+    for factor in (2, 3):
+        warm(biased, whole(6), factor)
+    long_ways.clear()
+    bias = whole(6, seed=3)
+
+    assert np.array_equal(biased(bias, 2), a @ a * 2 + bias)
+    assert np.array_equal(biased(bias, 3), a @ a * 3 + bias)
+    assert not long_ways
+    assert np.array_equal(biased(whole(12)[::2], 2), a @ a * 2 + whole(12)[::2])
+    with pytest.raises(cm.ArgumentError, match="which has 5"):
+        biased(whole(5), 2)
+
+
+def test_out_may_come_to_overlap_what_an_epilogue_reads():
+    a = whole((40, 40))
+
+    def biased(bias, out):
+        return cm.matmul(a, a, out=out, epilogue=lambda x, row, col: x + bias[col])
+
+    warm(biased, whole((40, 40))[0], whole((40, 40)))
+    out = whole((40, 40), seed=5)
+    expected = a @ a + out[0]
+
+    assert np.array_equal(biased(out[0], out), expected)
+
+
+def test_other_quantised_weights_of_the_same_shape_are_used(long_ways):
+    x = whole((2, 64))
+    first, second = (cm.quantize(whole((8, 64), seed), "mxfp4") for seed in (1, 2))
+    warm(cm.matmul, x, first.T)
+    long_ways.clear()
+
+    result = cm.matmul(x, second.T)
+
+    assert not long_ways
+    assert np.array_equal(result, x @ second.dequantize().T)
+
+
+def test_the_global_scale_of_other_weights_is_used():
+    x, values = whole((2, 64)), whole((8, 64))
+    small, large = (cm.quantize(values * factor, "nvfp4") for factor in (1, 1024))
+
+    assert np.array_equal(warm(cm.matmul, x, small.T) * 1024, cm.matmul(x, large.T))
+
+
+def test_attention_in_shares_repeats_and_still_checks_its_lengths(long_ways):
+    q, k, v = (whole((2, 2, length, 16), seed) / 4 for seed, length in enumerate((1, 600, 600)))
+    schedule = cm.Schedule(cm.Shape(1, 64, 16), warps=1, splits=3)
+
+    def attend(*lengths):
+        return cm.attention(
+            q, k, v, kv_lengths=np.array(lengths), return_lse=True, schedule=schedule
+        )
+
+    warm(attend, 600, 600)
+    long_ways.clear()
+    out, lse = attend(17, 450)
+
+    assert not long_ways
+    expected = testing.attention_reference(q, k, v, kv_lengths=[17, 450])
+    assert np.allclose(out, expected.out, atol=1e-5) and np.allclose(lse, expected.lse, atol=1e-5)
+    with pytest.raises(cm.ArgumentError, match="from 0 to 600"):
+        attend(17, 601)
+
+
+def test_a_shortcut_keeps_no_array_alive():
+    a, bias, out = whole((7, 7)), whole(7), whole((7, 7))
+    warm(cm.matmul, a, a, out=out, epilogue=lambda x, row, col, bias=bias: x + bias[col])
+    warm(scale.launch, bias, out[0], 1.0)
+    result = warm(cm.matmul, a, a)
+    watched = list(map(weakref.ref, (a, bias, out, result)))
+
+    del a, bias, out, result
+    gc.collect()
+
+    assert [ref() for ref in watched] == [None] * 4
+
+
+@pytest.mark.slow
+def test_tensors_are_still_checked_once_a_call_repeats(need, long_ways):
+    import importlib.util
+
+    need(importlib.util.find_spec("torch"), "torch")
+    import torch
+
+    a, b, out = (torch.from_numpy(whole((6, 6), seed)) for seed in range(3))
+    warm(cm.matmul, a, a, out=out)
+    with torch.no_grad():
+        warm(cm.matmul, a, torch.nn.Parameter(b))
+    warm(cm.matmul, a, a)
+    long_ways.clear()
+    version = out._version
+
+    assert torch.equal(cm.matmul(a, b), a @ b)
+    assert torch.equal(cm.matmul(b, a, out=out), b @ a) and out._version > version
+    assert not long_ways
+    assert torch.equal(cm.matmul(a, b.T), a @ b.T)
+    for wrong in (torch.nn.Parameter(b), b.clone().requires_grad_(), b.to("meta"), b.to_sparse()):
+        with pytest.raises(cm.ArgumentError):
+            cm.matmul(a, wrong)
