@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import importlib.util
 import re
 import runpy
 from pathlib import Path
@@ -18,8 +19,21 @@ def examples(page):
     return script if script.startswith("import numpy") and not needs_gpu else None
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_the_examples_run(page, tmp_path):
+def heavy_imports(page):
+    return re.findall(r"^import (torch|jax)\b", examples(page), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if heavy_imports(page) else [])
+        for page in PAGES
+        if examples(page)
+    ],
+)
+def test_the_examples_run(page, tmp_path, need):
+    for name in heavy_imports(page):
+        need(importlib.util.find_spec(name), name)
     script = tmp_path / "example.py"
     script.write_text(examples(page))
 

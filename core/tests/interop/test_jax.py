@@ -53,6 +53,12 @@ def test_quantised_parts_and_attention_are_arrays(jax):
     assert_array_equal(w.dequantize(), VALUES)
 
 
+def test_a_callback_runs_it_under_jit(jax):
+    a = jax.numpy.ones((4, 4))
+
+    assert (jax.jit(lambda x: jax.pure_callback(cm.matmul, x, x, x) + 1)(a) == 5).all()
+
+
 def test_an_array_is_never_written(jax):
     @cm.kernel
     def clear(x: cm.Tensor):

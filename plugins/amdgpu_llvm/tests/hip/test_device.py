@@ -1,6 +1,7 @@
 """`hip:N` through the real pyhip, on the stand-in."""
 
 import contextlib
+import dataclasses
 import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import coopmat as cm
+from coopmat.sdk import OnStream
 
 from ..tools import integers, product
 
@@ -80,6 +82,20 @@ def test_a_launch_waits_in_its_stream_and_sees_what_was_uploaded(runtime, wrap):
     _double.launch(x, stream=stream)
 
     assert_array_equal(x.numpy(), np.arange(64) * 4)
+
+
+def test_a_launch_goes_to_the_current_stream_of_an_array_s_library(runtime):
+    from pyhip import hip
+
+    device, stream = cm.device("hip:0"), hip.hipStreamCreate()
+    x = device.array(np.arange(64, dtype=np.float32))
+
+    _double.launch(x)
+    _double.launch(dataclasses.replace(x, library=OnStream(stream.value)))
+
+    assert [queued for _, queued, _ in runtime.queue] == [None, stream.value]
+    assert x.__dlpack_device__() == (10, 0)
+    assert (x.numpy() == 4 * np.arange(64)).all()
 
 
 @pytest.mark.parametrize(

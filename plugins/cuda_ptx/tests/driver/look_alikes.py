@@ -40,7 +40,8 @@ def cupy(device):
         def __init__(self, shape, dtype):
             self.shape, self.dtype = shape, np.dtype(dtype)
             self.strides = np.empty(shape, dtype).strides
-            self.data = SimpleNamespace(ptr=library.allocate(shape, self.dtype.itemsize))
+            address = library.allocate(shape, self.dtype.itemsize)
+            self.data = SimpleNamespace(ptr=address, device_id=0)
 
         def __dlpack__(self, **_):
             raise AssertionError("attributes are quicker")

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -99,6 +100,28 @@ def test_our_arrays_are_shared_once_their_work_has_ended(device, stand_in, proto
     assert not stand_in.launches[-1].function.context.queue
     assert (read.address, read.shape, read.strides) == (view.address, (29, 2), (1, 64))
     assert (read.dtype, read.device) == (cm.f32, values.device)
+
+
+def test_a_library_with_only_dlpack_gets_its_own_kind_back_finished(device, stand_in):
+    class Standard:
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(stream=-1, **options)
+
+        def __array_namespace__(self):
+            return SimpleNamespace(from_dlpack=Standard)
+
+    a, b = integers(48, 32), integers(32, 64)
+    given = [Standard(device.array(x)) for x in (a, b)]
+    for _ in range(3):
+        stand_in.calls.clear()
+        result = cm.matmul(*given)
+
+        assert "cuStreamSynchronize" in stand_in.calls
+        assert not stand_in.launches[-1].function.context.queue
+        assert_array_equal(result.array.numpy(), product(a, b))
 
 
 def test_only_a_gpu_s_arrays_have_the_interface(device):
