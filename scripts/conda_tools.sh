@@ -16,6 +16,14 @@ if [ -n "$missing" ]; then
     micromamba "$verb" --quiet --yes --prefix "$prefix" --override-channels -c conda-forge $missing
 fi
 
+# HIP's runtime brings another LLVM than lavapipe's, and a process that has loaded it crashes in
+# lavapipe. Listing the devices would load it, so it is put where only its own tests look.
+if [ -e "$prefix/lib/libamdhip64.so" ]; then
+    mkdir -p "$prefix/lib/hip"
+    ln -sf "../$(readlink "$prefix/lib/libamdhip64.so")" "$prefix/lib/hip/libamdhip64.so"
+    rm "$prefix/lib/libamdhip64.so"
+fi
+
 {
     echo "# Written by make tools. Source it to use the drivers and tools in .tools/conda."
     printf "tools='%s'\n" "$(printf %s "$prefix" | sed "s/'/'\\\\''/g")"

@@ -33,8 +33,10 @@ def _python(code):
 
 
 @pytest.fixture
-def library(need):
+def library(need, monkeypatch):
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    folders += [f"{folder}/hip" for folder in folders if folder]  # where `make tools` puts it
+    monkeypatch.setenv("LD_LIBRARY_PATH", os.pathsep.join(folders))
     need(any(Path(folder, "libamdhip64.so").exists() for folder in folders), "HIP's runtime")
 
 
