@@ -12,7 +12,7 @@ EDITABLE := $(addprefix --editable ,$(FOLDERS))
 
 # Versions are in constraints.txt.
 RUNNER_PACKAGES := hypothesis pytest threadpoolctl
-TEST_PACKAGES := $(RUNNER_PACKAGES) gfloat hatchling import-linter mypy pytest-xdist ruff
+TEST_PACKAGES := $(RUNNER_PACKAGES) gfloat hatchling import-linter ipython mypy pytest-xdist ruff
 TOOL_PACKAGES := huggingface_hub jax safetensors torch torchao transformers wgpu
 CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
 CONDA_PACKAGES += libvulkan-headers

@@ -1,10 +1,14 @@
 """What the tests of every distribution share."""
 
 import os
+import runpy
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import coopmat as cm
 
 settings.register_profile(
     "seeded",
@@ -45,6 +49,18 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return folder
+
+
+@pytest.fixture
+def kernel_in(tmp_path):
+    """`kernel_in(text)` writes a file, and makes a kernel of the function `it` there."""
+
+    def load(text, name="kernel.py"):
+        file = Path(tempfile.mkdtemp(dir=tmp_path), name)
+        file.write_text(text, encoding="utf-8")
+        return cm.kernel(runpy.run_path(str(file), {"cm": cm})["it"])
+
+    return load
 
 
 @pytest.fixture(params=["sim:generic", "cpu", "emu:sm_80"])

@@ -14,7 +14,7 @@ class Location:
 
     def __str__(self) -> str:
         place = f"{PurePath(self.file).name}:{self.line}"
-        text = linecache.getline(self.file, self.line).strip()
+        text = linecache.getline(self.file, self.line).strip()[:200]
         return f"{place}: {text}" if text else place
 
 

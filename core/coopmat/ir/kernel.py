@@ -18,6 +18,8 @@ from coopmat.ir.values import Memory, Positive, Value
 from coopmat.ir.verifier import verify
 from coopmat.layout import cdiv
 
+MAX_STORED_DEPTH = 90  # a region takes two of the 200 levels that pydantic's parser allows
+
 
 @node
 class Parameter:
@@ -68,6 +70,11 @@ class Kernel:
         return offsets, end
 
     def to_json(self) -> str:
+        if _depth(self.body) > MAX_STORED_DEPTH:
+            raise KernelError(
+                f"{self.name} has regions more than {MAX_STORED_DEPTH} deep, "
+                "which could not be read back from JSON"
+            )
         return _adapter().dump_json(self).decode()
 
     @staticmethod
@@ -82,6 +89,10 @@ class Kernel:
             raise KernelError(f"this is not IR that we can read: {where}: {first['msg']}") from None
         verify(kernel)
         return kernel
+
+
+def _depth(region: Region) -> int:
+    return max((1 + _depth(inner) for op in region for inner in walk.regions(op)), default=0)
 
 
 @functools.cache

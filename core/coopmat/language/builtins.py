@@ -31,6 +31,11 @@ def is_run_time(item: Any) -> bool:
     return isinstance(item, Expr | Fragment | Tensor)
 
 
+def as_text(text: str) -> str:
+    """Escapes what no device's strings can hold: a null, and half of a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
 def kernel_print(*items: Any, sep: str = " ") -> None:
     parts: list[Any] = []
     for position, item in enumerate(items):
@@ -46,7 +51,7 @@ def kernel_print(*items: Any, sep: str = " ") -> None:
             cells = [x for number in numbers for x in (", ", number)][1:]
             shown += cells if part.width == 1 else ["[", *cells, "]"]
         else:
-            shown.append(str(part))
+            shown.append(as_text(str(part)))
     if any(isinstance(part, Fragment) for part in parts):
         b.emit(ops.Probe, "print", tuple(shown))
     else:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from coopmat.errors import KernelError
+from coopmat.errors import KernelError, Location
 from coopmat.ir import Expr
 from coopmat.language import flow
 from coopmat.language.builtins import Text, is_run_time, truth
@@ -34,6 +34,9 @@ _KEYWORDS = {
     "AsyncFunctionDef": "async def", "TryStar": "try",
 }
 # fmt: on
+MAX_NESTING = 128  # each `elif`, `and` and `or` is a level too
+MAX_STEPS = 1_000_000
+
 _CHOICE = "the result of a conditional expression"
 
 
@@ -45,6 +48,15 @@ def unsupported(node: ast.AST) -> NoReturn:
     )
 
 
+def too_deep(location: Location | None = None) -> KernelError:
+    return KernelError(
+        f"the code is nested too deeply: {MAX_NESTING} levels at most, and within Python's "
+        "recursion limit",
+        location,
+        hint="Each elif, and, or and operator adds a level. Use a loop, or several statements.",
+    )
+
+
 class Evaluator(abc.ABC):
     def __init__(self, builder: Trace, captures: Captures) -> None:
         self.builder = builder
@@ -52,6 +64,7 @@ class Evaluator(abc.ABC):
         self.frames: list[Frame] = []
         self.iterators: dict[int, int] = {}  # `branches` where each was given a name, by id
         self.branches = 0  # how many run-time branches and loops are open
+        self._steps = 0
 
     @abc.abstractmethod
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -65,10 +78,21 @@ class Evaluator(abc.ABC):
     def evaluate(self, node: ast.expr) -> Any:
         return getattr(self, f"_{type(node).__name__}", unsupported)(node)
 
+    def step(self) -> None:
+        """Counts work that may write no op, so that unrolled loops in one another still end."""
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise KernelError(
+                f"more than {MAX_STEPS:,} statements have run at compile time",
+                hint="Loop with range(), or work that out before the launch.",
+            )
+
     def branch(self, condition: Any, then: flow.Path, otherwise: flow.Path) -> flow.Exit | None:
         test = truth(condition)
         if not isinstance(test, Expr):
             return then() if test else otherwise()
+        if self.branches >= MAX_NESTING:
+            raise too_deep()
         self.branches += 1
         try:
             return flow.branch(self.frames, test, then, otherwise)
@@ -220,6 +244,7 @@ class Evaluator(abc.ABC):
             return
         first = generators[0]
         for item in unroll(iter(self.evaluate(first.iter))):
+            self.step()
             self.assign(first.target, item)
             if all(self.evaluate(test) for test in first.ifs):
                 yield from self._bindings(generators[1:])

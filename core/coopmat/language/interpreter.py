@@ -99,6 +99,11 @@ class Interpreter(Executor):
             plain = self._with_captures(function)
             plain.__defaults__, plain.__kwdefaults__ = defaults, keywords
             return plain(*args, **kwargs)
+        given = node.args
+        if len(given.args) == len(args) and not (
+            kwargs or given.posonlyargs or given.vararg or given.kwonlyargs or given.kwarg
+        ):  # the usual call, which `inspect` would take longer to bind than we take to trace
+            return self.enter(function, node, {p.arg: x for p, x in zip(given.args, args)})
         signature = _signature(node, defaults or (), keywords or {})
         return self.enter(function, node, _bind(signature, args, kwargs))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 FunctionNode = ast.FunctionDef | ast.Lambda
 
 _IMPORTED_AT = time.time()
+_STRING = "<string>"  # the file of `python -c`, but of every exec() too
 
 
 def syntax_tree(code: CodeType) -> FunctionNode | None:
@@ -24,10 +26,10 @@ def syntax_tree(code: CodeType) -> FunctionNode | None:
 @functools.lru_cache(maxsize=4096)
 def _syntax_tree(code: CodeType, file: str) -> FunctionNode | None:
     linecache.checkcache(file)
-    text = "".join(linecache.getlines(file))
+    text = _text(code)
     try:
         functions = _functions(text)
-    except SyntaxError:
+    except (SyntaxError, ValueError):
         return None
     matching = [
         node
@@ -37,6 +39,14 @@ def _syntax_tree(code: CodeType, file: str) -> FunctionNode | None:
     if not matching or _was_edited(code, text):
         return None
     return matching[-1]  # of nested lambdas on one line, the innermost
+
+
+def _text(code: CodeType) -> str:
+    if code.co_filename == _STRING:
+        return sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
+    # From 3.13 on, Python keeps what was typed at its prompt, but not under a file's name.
+    typed = getattr(linecache, "_getlines_from_code", lambda code: [])
+    return "".join(linecache.getlines(code.co_filename) or typed(code))
 
 
 @functools.lru_cache(maxsize=32)
@@ -61,7 +71,9 @@ def _encloses(node: FunctionNode, code: CodeType) -> bool:
 
 def _was_edited(code: CodeType, text: str) -> bool:
     path = Path(code.co_filename)
-    if not path.is_file() or path.stat().st_mtime < _IMPORTED_AT:
+    # A notebook's cell has no time in the cache, though a debugger may write it to a file.
+    is_file = path.is_file() and linecache.cache[code.co_filename][1:2] != (None,)
+    if code.co_filename != _STRING and (not is_file or path.stat().st_mtime < _IMPORTED_AT):
         return False
     if "@pytest_ar" in code.co_names:  # its asserts were rewritten, so it never matches its text
         return False

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from coopmat.errors import CoopmatError, KernelError, Location
 from coopmat.ir import Expr, Value, ops
-from coopmat.language.builtins import truth
-from coopmat.language.expressions import BINARY, Evaluator, unsupported
+from coopmat.language.builtins import as_text, truth
+from coopmat.language.expressions import BINARY, Evaluator, too_deep, unsupported
 from coopmat.language.flow import Exit, OpenLoop
 from coopmat.language.frames import RESULT, RETURNED, UNSET
 from coopmat.language.loops import MAX_UNROLL, Forever, Range, RunTimeLoop, unroll
@@ -30,13 +30,14 @@ class _NeedsRunTime(BaseException):
 def assigned_names(node: ast.AST) -> frozenset[str]:
     """The names that the statements in `node` bind, not counting those of inner scopes."""
     names: set[str] = set()
-    for child in ast.iter_child_nodes(node):
+    children = list(ast.iter_child_nodes(node))
+    for child in children:  # which grows meanwhile
         if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
             names.add(child.id)
         elif isinstance(child, ast.FunctionDef):
             names.add(child.name)
         elif not isinstance(child, ast.Lambda | ast.comprehension):
-            names |= assigned_names(child)
+            children += ast.iter_child_nodes(child)
     return frozenset(names)
 
 
@@ -50,10 +51,13 @@ class Executor(Evaluator):
                 frame.function.__code__.co_filename, node.lineno
             )
             try:
+                self.step()
                 ended: Exit | None = getattr(self, f"_{type(node).__name__}", unsupported)(node)
             except CoopmatError as error:
                 error.location = error.location or location
                 raise
+            except RecursionError:
+                raise too_deep(location) from None
             except Exception as error:
                 raise KernelError(f"{type(error).__name__}: {error}", location) from error
             if ended:
@@ -134,7 +138,8 @@ class Executor(Evaluator):
             raise KernelError("the message of an assert must be a string known at compile time")
         if holds is False and not self.branches:
             raise KernelError(f"assertion failed: {message}")
-        b.emit(ops.Assert, b.expr(holds), f"assertion failed: {message}\n  {b.location}")
+        text = as_text(f"assertion failed: {message}\n  {b.location}")
+        b.emit(ops.Assert, b.expr(holds), text)
 
     def _Raise(self, node: ast.Raise) -> None:
         if self.branches or not node.exc:

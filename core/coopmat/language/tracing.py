@@ -12,6 +12,7 @@ from coopmat.capability import Target
 from coopmat.errors import KernelError
 from coopmat.ir import Expr, Memory, Parameter
 from coopmat.language import source
+from coopmat.language.builtins import as_text
 from coopmat.language.captures import Captures, Describe
 from coopmat.language.context import ACTIVE, Trace
 from coopmat.language.interpreter import Interpreter
@@ -47,8 +48,8 @@ def require_source(function: FunctionType) -> source.FunctionNode:
     if node is None:
         raise KernelError(
             f"cannot read the source of the kernel {function.__name__}",
-            hint="Define it in a file or a notebook cell, not in exec(), standard input or the "
-            "plain prompt. If its file has been edited, import it again.",
+            hint="Define it in a file or a notebook cell. Python keeps no source for exec(), "
+            "standard input or, before 3.13, its prompt. If the file was edited, import it again.",
         )
     return node
 
@@ -120,7 +121,7 @@ class _Parameters:
 
     def declare(self, name: str, kind: TensorType | ScalarType) -> Tensor | Expr:
         self.types.append(kind)
-        b = self.builder
+        b, name = self.builder, as_text(name)  # a captured array's may be the key of a dict
         if isinstance(kind, TensorType):
             return self._tensor(name, kind)
         if kind.dtype is int and not kind.wide:

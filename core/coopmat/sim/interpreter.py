@@ -282,7 +282,7 @@ class _Run:
 
     def _assert(self, op: ops.Assert, mask: Array) -> None:
         if (wrong := mask & ~self.scalar(op.condition)).any():
-            cause = op.message.partition("\n")[0]
+            cause = op.message.rsplit("\n  ", 1)[0]  # the place, which the engine gives again
             self.engine.fail(cause, wrong, unfilled.HINT if unfilled.CAUSE in cause else None)
 
     def _check_index(self, op: ops.CheckIndex, mask: Array) -> None:

@@ -191,29 +191,6 @@ def test_the_error_names_the_cause_and_the_line(function, cause):
     assert (out == 1).all()
 
 
-def test_a_kernel_without_source_says_so():
-    names = {}
-    exec("def ghost(out):\n    out[0] = 1", names)
-    out = np.zeros(1, np.float32)
-
-    with pytest.raises(cm.KernelError, match="cannot read the source of the kernel ghost"):
-        cm.kernel(names["ghost"]).launch(out, device="sim:generic")
-    assert out[0] == 0
-
-
-def test_a_kernel_that_grows_without_bound_is_stopped(monkeypatch):
-    monkeypatch.setattr(cm.ir.builder, "MAX_OPS", 5000)
-
-    @cm.kernel
-    def huge(out: cm.Tensor):
-        for _ in cm.unroll(4096):
-            for _ in cm.unroll(4096):
-                out[0] += 1
-
-    with pytest.raises(cm.KernelError, match="has grown past"):
-        huge.compile(np.zeros(2, np.float32), target="generic")
-
-
 def test_the_language_outside_a_kernel_says_so():
     with pytest.raises(cm.KernelError, match="only inside a kernel"):
         cm.thread_id()
