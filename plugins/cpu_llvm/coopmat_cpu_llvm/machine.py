@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import threading
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 import coopmat as cm
-from coopmat.sdk import Binary
+from coopmat.sdk import Binary, exclusive
 from coopmat_cpu_llvm.processors import Processor, host
 
-_lock = threading.Lock()  # a target machine serves one compilation at a time
 _library_numbers = itertools.count()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def identity(processor: Processor) -> str:
@@ -53,17 +46,17 @@ def _optimised(source: str, machine: Any) -> Any:
     return module
 
 
+@exclusive  # a target machine serves one compilation at a time
 def assemble(source: str, processor: Processor) -> Binary:
-    with _lock:
-        machine = _machine(processor)
-        return Binary(machine.emit_object(_optimised(source, machine)), cm.Report())
+    machine = _machine(processor)
+    return Binary(machine.emit_object(_optimised(source, machine)), cm.Report())
 
 
+@exclusive
 def assembly(compiled: cm.Compiled) -> str:
     """The machine code of a kernel that was compiled for this plugin, as text."""
-    with _lock:
-        machine = _machine(compiled.backend.implementation.processor)  # type: ignore[attr-defined]
-        return str(machine.emit_assembly(_optimised(compiled.source, machine)))
+    machine = _machine(compiled.backend.implementation.processor)  # type: ignore[attr-defined]
+    return str(machine.emit_assembly(_optimised(compiled.source, machine)))
 
 
 @functools.cache
@@ -71,10 +64,10 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler(_machine(host()))
 
 
+@exclusive
 def link(code: bytes, *symbols: str) -> Any:
     """Loads an object file. The result maps each symbol to its address, and keeps it loaded."""
-    with _lock:
-        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol in symbols:
-            library.export_symbol(symbol)
-        return library.link(_jit(), f"kernel{next(_library_numbers)}")
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        library.export_symbol(symbol)
+    return library.link(_jit(), f"kernel{next(_library_numbers)}")

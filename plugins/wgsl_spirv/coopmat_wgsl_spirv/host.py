@@ -6,6 +6,7 @@ import abc
 import ctypes
 import gc
 import itertools
+import os
 import re
 import struct
 import threading
@@ -63,9 +64,17 @@ class ShaderDevice(Accelerator):
     limits: Limits
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self.unreported: dict[ShaderProgram, None] = {}  # launched since their logs were read
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held for all work. A forked child would wait for ever for the driver's threads."""
+        if os.getpid() != self._process:
+            hint = "Start processes with the 'spawn' method."
+            raise cm.DeviceError(f"{self.name} does not survive fork()", hint=hint)
+        return self._lock
 
     @abc.abstractmethod
     def create(self, size: int, address: int) -> Buffer:

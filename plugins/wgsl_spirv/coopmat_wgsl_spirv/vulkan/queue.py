@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import functools
 import itertools
+import os
 import weakref
 from collections.abc import Hashable
 from ctypes import byref, c_uint64
@@ -96,7 +97,9 @@ class Queue:
         self._layouts: dict[int, tuple[int, int]] = {}
         self._begin = api.CommandBufferBeginInfo()
         self._barrier = api.MemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS_AND_WRITES)
-        atexit.register(self.wait)  # a driver that is unloaded in mid-kernel may crash
+        # A driver that is unloaded in mid-kernel may crash, but a forked child would wait in vain.
+        process = os.getpid()
+        atexit.register(lambda: self.wait() if os.getpid() == process else None)
 
     def buffer(self, size: int, address: int | None) -> Buffer:
         """A buffer on the device, or without `address`, one that is mapped at a real address."""
