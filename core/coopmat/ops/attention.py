@@ -21,7 +21,7 @@ from coopmat.runtime import keys
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, ENVIRONMENT, RUN_TIME
+from coopmat.runtime.keys import DEFAULT_DEVICE, RUN_TIME, environment
 from coopmat.runtime.shortcut import Irregular, Shortcuts, Writer
 from coopmat.runtime.step import Step
 
@@ -185,7 +185,7 @@ class Attention:
         """
         key: Any
         try:
-            where = ENVIRONMENT.get(DEFAULT_DEVICE) if device is None else device
+            where = environment(DEFAULT_DEVICE) if device is None else device
             key = RUN_TIME[type(q)](q), RUN_TIME[type(k)](k), RUN_TIME[type(v)](v), where
             key += causal, type(causal), scale is None or keys.number(scale), return_lse
             if not mask is bias is kv_lengths is out is schedule is stream is None:

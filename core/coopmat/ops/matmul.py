@@ -20,7 +20,7 @@ from coopmat.runtime import keys
 from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, ENVIRONMENT, RUN_TIME
+from coopmat.runtime.keys import DEFAULT_DEVICE, RUN_TIME, environment
 from coopmat.runtime.shortcut import Shortcuts
 from coopmat.runtime.step import Step
 
@@ -28,6 +28,7 @@ Epilogue = Callable[..., Any]
 
 _ONE = 1
 _shortcuts = Shortcuts()
+_known = _shortcuts.known.get
 
 
 class MatmulCall(Call):
@@ -134,7 +135,7 @@ class Matmul:
         """
         key: Any
         try:
-            where = ENVIRONMENT.get(DEFAULT_DEVICE) if device is None else device
+            where = environment(DEFAULT_DEVICE) if device is None else device
             key = RUN_TIME[type(a)](a), RUN_TIME[type(b)](b), where
             plain = c is out is out_dtype is precision is epilogue is schedule is stream is None  # type: ignore[comparison-overlap]
             if not (plain and alpha is beta is _ONE):
@@ -143,7 +144,7 @@ class Matmul:
                     (keys.number(alpha), keys.number(beta), out_dtype, precision, schedule),
                     (epilogue is None or keys.constant(epilogue), stream is None),
                 )
-            known = _shortcuts.known.get(key, ())
+            known = _known(key, ())
         except keys.UNKNOWN:
             key, known = None, ()
         for shortcut in known:

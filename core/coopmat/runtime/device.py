@@ -27,6 +27,7 @@ class Program(Protocol):
     To make repeated calls cheaper, it may also have `bind(arguments, grid, varying)`, which gives
     a function of `(stream, *values)`. That launches with `arguments`, but for those at the indices
     `varying`, whose values it is given: an array's `base`, or a number. It must keep no array.
+    If the program's `reads_numpy` is true, a NumPy array may stand for its own address.
     """
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:

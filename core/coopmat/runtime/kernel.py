@@ -21,7 +21,7 @@ from coopmat.runtime import arguments, devices, keys
 from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, ENVIRONMENT
+from coopmat.runtime.keys import DEFAULT_DEVICE, environment
 from coopmat.runtime.shortcut import Shortcut, Shortcuts, Writer, introduce
 from coopmat.runtime.step import Step
 from coopmat.runtime.variant import Variant
@@ -96,7 +96,7 @@ class Kernel:
         )
         key: Any
         try:
-            where = ENVIRONMENT.get(DEFAULT_DEVICE) if device is None else device
+            where = environment(DEFAULT_DEVICE) if device is None else device
             parts = [table[type(x)](x) for table, x in zip(self._key_tables[form], values)]
             key = form, grid, warps, stages, where, stream is None, *parts
             known = self._shortcuts.known.get(key, ())

@@ -19,7 +19,7 @@ Key = Callable[[Any], Hashable]
 UNKNOWN = (KeyError, TypeError, ValueError, RuntimeError)
 
 # `os.environ.get` alone would cost half as much as NumPy's smallest matmul.
-ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+environment: Callable[[Any], Any] = os.environ._data.get  # type: ignore[attr-defined]
 DEFAULT_DEVICE = os.environ.encodekey("COOPMAT_DEVICE")
 
 

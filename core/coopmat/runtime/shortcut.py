@@ -3,12 +3,9 @@
 Checking, planning and specialising take far longer than a small kernel does. What is left is this:
 
     def shortcut(stream, x0, x1):
-        p0 = read(id(x0) + 16).value
-        p1 = read(id(x1) + 16).value
-        x2 = k0()
-        p2 = read(id(x2) + 16).value
-        k1(stream, p0 + k2, p1 + k3, p2 + k4)
-        return x2
+        new2 = k0()
+        k1(stream, x0, x1, new2)
+        return new2
 
 It returns None, having done nothing, if a guard fails. It keeps none of the arrays alive.
 """
@@ -17,6 +14,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -180,7 +178,8 @@ class Writer:
         varying = [i for i, x in enumerate(params) if type(x) in (Array, _Number)]
         if bind := getattr(program, "bind", None):
             specimens = [x.value if type(x) is _Number else x for x in params]
-            values = ", ".join(self._scalar(params[i]) for i in varying)
+            direct = getattr(program, "reads_numpy", False)
+            values = ", ".join(self._value(params[i], direct) for i in varying)
             self._work.append(
                 f"{self._keep(bind(specimens, step.grid, varying))}(stream, {values})"
             )
@@ -195,6 +194,7 @@ class Writer:
         ]
         lines = [*self._guards, *self._choose_stream(), *self._work]
         lines.append(f"return {', '.join(returned) or True}")
+        lines = _without_unused_pointers(lines)
         source = "\n        ".join([f"def shortcut(stream, {', '.join(self._names)}):", *lines])
         made: Shortcut = _factory(source, len(self._kept))(*self._kept)
         return made
@@ -248,10 +248,12 @@ class Writer:
                 )
         return replace(array, owner=_Source(name, pointer, array.address, is_new))
 
-    def _scalar(self, param: Any) -> str:
+    def _value(self, param: Any, reads_numpy: bool) -> str:
         if type(param) is _Number:
             return param.name
         offset = param.base - param.owner.address
+        if reads_numpy and not offset and type(self._items[param.owner.name]) is np.ndarray:
+            return str(param.owner.name)
         return f"{param.owner.pointer} + {self._keep(offset)}" if offset else param.owner.pointer
 
     def _argument(self, param: Any) -> str:
@@ -272,6 +274,12 @@ def _key_function(item: Any) -> keys.Key:
     if type(item) not in keys.RUN_TIME:
         raise Irregular
     return keys.RUN_TIME[type(item)]
+
+
+def _without_unused_pointers(lines: list[str]) -> list[str]:
+    pointers = re.findall(r"\bp\d+\b", "\n".join(lines))
+    unused = tuple(f"{name} = " for name in pointers if pointers.count(name) == 1)
+    return [line for line in lines if not line.startswith(unused)]
 
 
 def _has_key(item: Any, kind: type, expected: Hashable) -> bool:

@@ -15,7 +15,7 @@ from coopmat.runtime import cache, keys, streams
 from coopmat.runtime.arguments import NUMBERS
 from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.device import Accelerator, Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, ENVIRONMENT
+from coopmat.runtime.keys import DEFAULT_DEVICE, environment
 from coopmat.runtime.step import Step
 from coopmat.runtime.trials import Trial
 
@@ -60,7 +60,7 @@ class Tuner:
         device: Any,
     ) -> Key:
         """`constant` says which arguments count by their value even if they are numbers."""
-        kinds: list[Any] = [ENVIRONMENT.get(DEFAULT_DEVICE) if device is None else device]
+        kinds: list[Any] = [environment(DEFAULT_DEVICE) if device is None else device]
         sizes: list[Hashable] = []
         for value, by_value in zip((*args, *kwargs.values()), constant):
             if isinstance(value, NUMBERS):

@@ -36,15 +36,17 @@ class Cpu(cm.Device):
 
 
 class _Program:
+    reads_numpy = True
+
     def __init__(self, compiled: cm.Compiled, threads: int) -> None:
         self.threads = threads
         self.launch = launcher.function()
         self.library = machine.link(compiled.binary, "run", "scratch_bytes")
         self.run = self.library["run"]
         self.scratch_bytes = ctypes.c_int64.from_address(self.library["scratch_bytes"]).value
-        types = [cm.u64 if isinstance(p, ir.Memory) else p.value.dtype for p in compiled.ir.params]
+        types = [None if isinstance(p, ir.Memory) else p.value.dtype for p in compiled.ir.params]
         self.places = [launcher.place(len(HEADER) + i, dtype) for i, dtype in enumerate(types)]
-        codes = "".join(_PACKING[dtype] for dtype in types)
+        codes = "".join(_PACKING[dtype or cm.u64] for dtype in types)
         self.pack = struct.Struct(f"={len(launcher.FIELDS) + len(HEADER)}q{codes}").pack
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:

@@ -23,6 +23,7 @@ _FASTCALL = 0x80
 
 # A caller has a seat too, for its scratch memory. The GIL guards the list of those not in use.
 _TEXT = """
+@PyLong_Type = external global i8
 @spare = internal global ptr null
 
 define ptr @launch(ptr %error_type, ptr %args, i64 %count) {{
@@ -49,7 +50,17 @@ value:
   %index = lshr i64 %place, 2
   %word = getelementptr i64, ptr %job, i64 %index
   %kind = and i64 %place, 3
-  switch i64 %kind, label %integer [i64 1, label %single i64 2, label %double]
+  switch i64 %kind, label %integer [i64 1, label %single i64 2, label %double i64 3, label %array]
+array:
+  %at.class = getelementptr i8, ptr %number, i64 {class_offset}
+  %class = load ptr, ptr %at.class
+  %is_int = icmp eq ptr %class, @PyLong_Type
+  br i1 %is_int, label %integer, label %numpy
+numpy:
+  %at.data = getelementptr i8, ptr %number, i64 {data_offset}
+  %data = load ptr, ptr %at.data
+  store ptr %data, ptr %word
+  br label %stored
 integer:
   %whole = call i64 @PyLong_AsUnsignedLongLongMask(ptr %number)
   store i64 %whole, ptr %word
@@ -137,9 +148,9 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-def place(word: int, dtype: cm.DType) -> int:
-    """Says which word of the job a value goes to, and as what."""
-    return word << 2 | {cm.f32: 1, cm.f64: 2}.get(dtype, 0)
+def place(word: int, dtype: cm.DType | None) -> int:
+    """Says which word of the job a value goes to, and as what. None is for an array."""
+    return word << 2 | {cm.f32: 1, cm.f64: 2, None: 3}.get(dtype, 0)
 
 
 def text(triple: str) -> str:
@@ -148,7 +159,9 @@ def text(triple: str) -> str:
         f"  %{name} = load i64, ptr %at.{name}, align 1"
         for position, name in enumerate(FIELDS)
     )
-    launcher = _TEXT.format(fields=fields, field_count=len(FIELDS))
+    # An object's header ends with its class. In a NumPy array, the address of the data is next.
+    offsets = {"class_offset": object.__basicsize__ - 8, "data_offset": object.__basicsize__}
+    launcher = _TEXT.format(fields=fields, field_count=len(FIELDS), **offsets)
     return f'target triple = "{triple}"\n{workers.text(triple)}{launcher}'
 
 
