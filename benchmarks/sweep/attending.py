@@ -61,7 +61,7 @@ class Attending:
         q = self._operand(self.heads, self.queries, 1)
         k, v = (self._operand(self.kv_heads, self.keys, seed) for seed in (2, 3))
         scores, causal = (self.queries, self.keys), self.extra == "causal"
-        more = {}
+        more: dict[str, Any] = {}
         if self.extra == "mask":
             more["mask"] = noise(scores, np.array([True, True, False]), 4)
         elif self.extra == "bias":

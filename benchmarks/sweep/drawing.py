@@ -36,7 +36,7 @@ def extent(draw: random.Random, low: int, high: int) -> int:
 
 def noise(shape: tuple[int, ...], values: NDArray[Any], seed: int) -> NDArray[Any]:
     """Cells chosen at random from at most 256 values, which is quick for any type."""
-    return values[np.random.default_rng(seed).integers(0, len(values), shape, np.uint8)]
+    return np.asarray(values[np.random.default_rng(seed).integers(0, len(values), shape, np.uint8)])
 
 
 def normal(shape: tuple[int, ...], dtype: cm.DType, seed: int) -> NDArray[Any]:

@@ -118,8 +118,8 @@ class _Arrays:
         self.case, dtype = case, case.dtype
         self.out_dtype = dtype if dtype.bits >= 16 else cm.f32 if dtype.is_float else cm.i32
         batch = (case.batch,) * (case.batch > 1)
-        rows, cols = (() if x == 1 and case.kind == "vector" else (x,) for x in (case.m, case.n))
-        cols = cols or (1,) * (case.extra in ("epilogue", *quantizing.FORMATS))
+        rows = (case.m,) * (case.m > 1 or case.kind != "vector")
+        cols = (case.n,) * (case.n > 1 or case.kind != "vector" or case.extra not in ("", "c"))
         self.out_shape = (*batch, *rows, *cols)
 
         def cells(shape: tuple[int, ...], dtype: cm.DType, seed: int) -> NDArray[Any]:
@@ -128,7 +128,7 @@ class _Arrays:
         self.a = laid_out(cells((*batch, *rows, case.k), dtype, 1), case.layouts[0])
         self.b = laid_out(cells((*batch, case.k, *cols), dtype, 2), case.layouts[1])
         added = {"c": self.out_shape, "epilogue": cols}.get(case.extra)
-        self.added = None if added is None else np.asarray(cells(added, self.out_dtype, 3))
+        self.added = None if added is None else cells(added, self.out_dtype, 3)
 
     def out(self, interface: str) -> Any:
         if self.case.allocates or not self.out_shape:

@@ -8,11 +8,10 @@ from typing import Any
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.ir import ops, walk
+from coopmat.ir import ops
 from coopmat.sdk import (
     AttentionProblem,
     Binary,
-    BlockScales,
     CellFunction,
     Feature,
     Home,
@@ -24,11 +23,11 @@ from coopmat.sdk import (
     hookimpl,
 )
 from coopmat.sdk import fragments as in_registers
-from coopmat_cpu_llvm import emitter, fragments, machine, packing, processors, schedules
-from coopmat_cpu_llvm.few_rows import FewRows
+from coopmat_cpu_llvm import emitter, fragments, intrinsics, machine, processors, schedules, tiles
 from coopmat_cpu_llvm.fragments import InMemory, once
-from coopmat_cpu_llvm.nibbles import LOOK_UP, Nibbles
-from coopmat_cpu_llvm.product import Product
+from coopmat_cpu_llvm.product import Factors, multiply
+from coopmat_cpu_llvm.sums import Sums
+from coopmat_cpu_llvm.unit import Unit
 
 
 class Backend:
@@ -60,7 +59,7 @@ class Backend:
     @hookimpl
     def coopmat_matmul_schedule(self, target: cm.Target, problem: MatmulProblem) -> Schedule:
         spec = target.choose_mma(*problem.operands, problem.acc, cm.Shape(64, 64, 64))
-        return schedules.matmul_schedule(problem, spec.k if spec else 1)
+        return schedules.matmul_schedule(problem, spec.k if spec else 1, self.processor)
 
     @hookimpl
     def coopmat_attention_schedule(self, problem: AttentionProblem) -> Schedule:
@@ -152,50 +151,23 @@ class Backend:
         self, lowering: Lowering, spec: cm.MmaSpec, a: InMemory, b: InMemory, acc: InMemory
     ) -> bool:
         types = a.fragment.dtype, b.fragment.dtype
-        self._multiply(lowering, spec, a.view, b.view, acc, a.fragment.cols, types)
+        shape = cm.Shape(*acc.fragment.shape, a.fragment.cols)
+        sums = Sums.added_to(acc, a.view, b.view)
+        factors = Factors(a.view, b.view, types, (None, None), shape)
+        multiply(lowering, Unit.of(self.processor, spec), factors, sums)
         return True
 
-    def _multiply(
-        self,
-        lowering: Lowering,
-        spec: cm.MmaSpec,
-        a: ir.Window,
-        b: ir.Window,
-        acc: InMemory,
-        depth: int,
-        types: tuple[cm.DType, ...],
-        scales: Sequence[BlockScales | None] = (None, None),
-    ) -> None:
-        rows = acc.fragment.rows
-        if (
-            FewRows.suits(rows, a, b, any(scales))
-            and not acc.fragment.instruction
-            and acc.fragment.dtype.bits >= 32
-        ):
-            lowering.notes["few rows: by plain multiply-adds, without packing"] = None
-            how = lowering, acc.view, rows, types, self.processor.has_fma, scales
-            block = scales[1].block if scales[1] else 0
-            if Nibbles.applies(lowering, self.processor, b, acc.fragment.dtype, block):
-                lowering.notes["4-bit cells: by a table in a register"] = None
-                Nibbles(*how).add_deep(a, b, depth)
-            else:
-                FewRows(*how).add(a, b)
-        else:
-            Product(lowering, spec, acc, depth, self.processor.registers).add(a, b, types, scales)
+    @hookimpl
+    def coopmat_tiles(self, lowering: Lowering, op: ops.Tiles) -> bool:
+        tiles.lower(lowering, op, self.processor)
+        return True
 
     @hookimpl
     def coopmat_pipeline(self, lowering: Lowering, op: ops.Pipeline) -> bool | None:
         """A tile is just a window on its source, as long as only products read it: they pack it."""
-        for inner in walk.walk(op.body):
-            operands = (inner.a, inner.b) if isinstance(inner, ops.BlockMma) else ()
-            views = [x for x in operands if isinstance(x, ir.View)]
-            for stage in (op.a, op.b):
-                if walk.uses(inner).count(stage.memory) != sum(map(stage.is_whole, views)):
-                    return None
-        a, b = lowering.window(op.a.source), lowering.window(op.b.source)
-        with lowering.loop(0, blocks.pipeline_depth(lowering, op), op.a.cols) as k:
-            lowering.bind_stage(op.a, a.shifted(0, k))
-            lowering.bind_stage(op.b, b.shifted(k, 0))
+        if not tiles.only_products_read(op):
+            return None
+        with tiles.steps(lowering, op, blocks.pipeline_depth(lowering, op)):
             lowering.lower(op.body)
         return True
 
@@ -203,19 +175,14 @@ class Backend:
     def coopmat_block_mma(self, lowering: Lowering, op: ops.BlockMma, spec: cm.MmaSpec) -> bool:
         acc = lowering.home(op.acc)
         assert isinstance(acc, InMemory)
-        left = lowering.home(op.a) if isinstance(op.a, ir.Fragment) else lowering.window(op.a)
-        a, b = left.view if isinstance(left, InMemory) else left, lowering.window(op.b)
-        assert isinstance(a, ir.Window)
-        how = op.depth, op.dtypes, BlockScales.of(lowering, op)
-        once(lowering, acc, lambda: self._multiply(lowering, spec, a, b, acc, *how))
+        factors, unit = Factors.of(lowering, op), Unit.of(self.processor, spec)
+        sums = Sums.added_to(acc, factors.a, factors.b)
+        once(lowering, acc, lambda: multiply(lowering, unit, factors, sums))
         return True
 
     @hookimpl
     def coopmat_simulate_intrinsic(self, name: str, args: Sequence[Any]) -> Sequence[Any] | None:
-        if name == LOOK_UP:
-            table, indices = args
-            return [table.ravel()[indices % table.size]]
-        return () if name == packing.PREFETCH else None
+        return intrinsics.simulate(name, args)
 
     @hookimpl
     def coopmat_emit(self, kernel: ir.Kernel) -> str:

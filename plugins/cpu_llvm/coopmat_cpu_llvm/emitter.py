@@ -9,11 +9,14 @@ one and is resumed once all have arrived, so what it needs afterwards is kept in
 
 from __future__ import annotations
 
+import functools
+import re
+
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops, walk
 from coopmat.sdk import LlvmEmitter, Typed, llvm_text
-from coopmat_cpu_llvm.nibbles import LOOK_UP
+from coopmat_cpu_llvm.intrinsics import INDEPENDENT, table_of_multiples
 from coopmat_cpu_llvm.processors import Processor
 
 HEADER = ("error", "grid0", "grid1", "grid2")
@@ -21,6 +24,14 @@ HEADER = ("error", "grid0", "grid1", "grid2")
 _FORMATS = {cm.f64: "%.9g", cm.i64: "%lld", cm.u64: "%llu"}
 _FINISHED = -1
 _FRAME_ALIGN = 64
+_PERMUTES = {
+    "<8 x float>": "avx2.permps",
+    "<16 x float>": "avx512.permvar.sf.512",
+    "<32 x i16>": "avx512.permvar.hi.512",
+}
+_PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+# Variables, which do pass from one trip of a loop to the next, have pointers with other names.
+_ARRAY_ACCESS = re.compile(r"  (\S+ = load|store) (?!atomic).*, ptr %t\.\d+(, align \d+)?")
 
 # `wake` is where a thread goes on from: 0 at first, then a barrier's number, and at last -1.
 _RUN = """
@@ -68,6 +79,13 @@ def emit(kernel: ir.Kernel, processor: Processor, target: cm.Target) -> str:
     return _Emitter(kernel, processor, target).module()
 
 
+@functools.cache
+def _table(name: str, *settings: str) -> str:
+    data = table_of_multiples(*settings).tobytes()
+    text = "\\" + data.hex("\\")
+    return f'{name} = private constant [{len(data)} x i8] c"{text}", align 64'
+
+
 def _kept_across_barriers(kernel: ir.Kernel) -> set[int]:
     """The values that may be used after a barrier that follows their definition."""
     stretch_of: dict[int, int] = {}
@@ -105,6 +123,7 @@ class _Emitter(LlvmEmitter):
         self.slots: dict[int, Typed] = {}
         self.frame_bytes = 4  # it begins with `wake`
         self.wakes: list[str] = []
+        self.metadata: list[str] = []
 
     def module(self) -> str:
         f, kernel = self.f, self.kernel
@@ -163,6 +182,7 @@ class _Emitter(LlvmEmitter):
                     threads=kernel.threads,
                 ),
                 f"attributes #0 = {{ nounwind {widths} }}",
+                *self.metadata,
             ]
         )
 
@@ -199,59 +219,78 @@ class _Emitter(LlvmEmitter):
         name = {"thread_id": "thread", "block_id": f"block{op.axis}", "grid_size": f"grid{op.axis}"}
         self.set(op.out, Typed("i64", f"%{name[op.coordinate]}"))
 
-    def emit_intrinsic(self, op: ops.Intrinsic) -> None:
-        if op.name == LOOK_UP:
-            table, indices = map(self.get, op.args)
-            name = "avx512.permvar.sf.512" if self.processor.has_avx512 else "avx2.permps"
-            self.set(op.outs[0], self.f.call(table.type, f"llvm.x86.{name}", table, indices))
+    def emit_for(self, op: ops.For) -> None:
+        lines, first = self.f.lines, len(self.f.lines)
+        super().emit_for(op)
+        if not any(isinstance(x, ops.Intrinsic) and x.name == INDEPENDENT for x in op.body):
             return
-        (memory,) = op.reads
-        assert isinstance(memory, ir.Memory)
-        read, every_level, data = (Typed("i32", flag) for flag in "031")
-        self.f.call(
-            "void", "llvm.prefetch.p0", self.pointer(memory, op.args[0]), read, every_level, data
+        # No test for overlap, and where there are masks, no scalar loop for the last cells.
+        group, loop = f"!{2 * len(self.metadata)}", f"!{2 * len(self.metadata) + 1}"
+        masks = str(self.processor.has_avx512).lower()
+        self.metadata.append(
+            f"{group} = distinct !{{}}\n{loop} = distinct !{{{loop}, "
+            f'!{{!"llvm.loop.parallel_accesses", {group}}}, '
+            f'!{{!"llvm.loop.vectorize.predicate.enable", i1 {masks}}}}}'
         )
+        for number in range(first, len(lines)):
+            if _ARRAY_ACCESS.fullmatch(lines[number]):
+                lines[number] += f", !llvm.access.group {group}"
+        lines[-2] += f", !llvm.loop {loop}"
+
+    def emit_intrinsic(self, op: ops.Intrinsic) -> None:
+        f, args = self.f, [self.get(arg) for arg in op.args]
+        kind = "".join(llvm_text.type_of(out.dtype, out.width) for out in op.outs)
+        match op.name.split():
+            case ["independent"]:
+                return
+            case ["prefetch", level]:
+                assert isinstance(op.reads[0], ir.Memory)
+                read, keep, data = (Typed("i32", str(x)) for x in (0, 4 - int(level), 1))
+                at = self.pointer(op.reads[0], op.args[0])
+                f.call("void", "llvm.prefetch.p0", at, read, keep, data)
+                return
+            case ["look_up"]:
+                result = f.call(kind, f"llvm.x86.{_PERMUTES[kind]}", *args)
+            case ["flushed_bf16"]:
+                real = llvm_text.vector_of("bfloat", op.outs[0].width)
+                result = f.cast("bitcast", f.cast("fptrunc", args[0], real), kind)
+            case ["dot", instruction]:
+                result = self._dot(instruction, *args)
+            case ["multiples", *settings]:
+                name = "@" + llvm_text.identifier(op.name)
+                f.globals[_table(name, *settings)] = None
+                row = f.cast("zext", args[0], "i64")
+                at = f.let("ptr", f"getelementptr {kind}, ptr {name}, {row}")
+                result = f.let(kind, f"load {kind}, {at}")
+        self.set(op.outs[0], result)
 
     def emit_mma(self, op: ops.Mma) -> None:
-        f, name, variable = self.f, op.instruction, self.variable(op.acc)
-        acc, width, bits = (
-            self.read(variable, op.acc),
-            op.acc.width,
-            self.processor.vector_bytes * 8,
-        )
-        words = llvm_text.vector_of("i32", width)
-        a = f.splat(
-            self.get(op.a) if op.a.width == 1 else f.cast("bitcast", self.get(op.a), "i32"), width
-        )
-
-        def operands(element: str, count: int) -> list[Typed]:
-            return [
-                f.cast("bitcast", x, llvm_text.vector_of(element, count))
-                for x in (a, self.get(op.b))
-            ]
-
+        f, variable, word = self.f, self.variable(op.acc), self.get(op.a)
+        acc, y = self.read(variable, op.acc), self.get(op.b)
+        x = f.splat(word if op.a.width == 1 else f.cast("bitcast", word, "i32"), op.acc.width)
         if op.a.width == 1:  # fused where the processor can
-            total = f.call(
-                acc.type, f"llvm.fmuladd.{llvm_text.mangled(acc.type)}", a, self.get(op.b), acc
-            )
-        elif name == "vdpbf16ps":
-            total = f.call(
-                acc.type,
-                f"llvm.x86.avx512bf16.dpbf16ps.{bits}",
-                acc,
-                *operands("bfloat", 2 * width),
-            )
-        elif name.startswith("vpdp"):
-            total = f.call(words, f"llvm.x86.avx512.{name}.{bits}", acc, *operands("i32", width))
-        elif name in ("sdot", "udot"):
-            total = f.call(words, f"llvm.aarch64.neon.{name}.v4i32.v16i8", acc, *operands("i8", 16))
+            total = f.call(acc.type, f"llvm.fmuladd.{llvm_text.mangled(acc.type)}", x, y, acc)
         else:
-            intrinsic = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[
-                bits
-            ]
-            products = f.call(words, f"llvm.x86.{intrinsic}", *operands("i16", 2 * width))
-            total = f.let(words, f"add {acc}, {products.name}")
+            total = self._dot(op.instruction, acc, x, y)
         self.write(variable, total, op.acc)
+
+    def _dot(self, name: str, acc: Typed, x: Typed, y: Typed) -> Typed:
+        f, bits = self.f, self.processor.vector_bytes * 8
+
+        def operands(element: str, size: int) -> list[Typed]:
+            kind = llvm_text.vector_of(element, bits // size)
+            return [f.cast("bitcast", x, kind), f.cast("bitcast", y, kind)]
+
+        if name == "vdpbf16ps":
+            intrinsic, given = f"x86.avx512bf16.dpbf16ps.{bits}", operands("bfloat", 16)
+        elif name.startswith("vpdp"):
+            intrinsic, given = f"x86.avx512.{name}.{bits}", operands("i32", 32)
+        elif name in ("sdot", "udot"):
+            intrinsic, given = f"aarch64.neon.{name}.v4i32.v16i8", operands("i8", 8)
+        else:
+            products = f.call(acc.type, f"llvm.x86.{_PAIR_PRODUCTS[bits]}", *operands("i16", 16))
+            return f.let(acc.type, f"add {acc}, {products.name}")
+        return f.call(acc.type, f"llvm.{intrinsic}", acc, *given)
 
     def emit_print(self, op: ops.Print) -> None:
         f = self.f

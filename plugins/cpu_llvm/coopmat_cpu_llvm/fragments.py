@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import CellFunction, Home, Lowering
+from coopmat_cpu_llvm import intrinsics
+from coopmat_cpu_llvm.packing import CACHE_LINE
 
-_CACHE_LINE = 64
 _CHAINS = 4  # a reduction keeps this many vectors going, as each step waits for the last
 
 
@@ -37,7 +38,7 @@ def share(b: Lowering, block_wide: bool) -> tuple[int, ir.Scalar]:
 
 def padded(length: int, dtype: cm.DType) -> int:
     """A pitch of an odd number of cache lines, so that rows do not compete for a cache set."""
-    line = _CACHE_LINE // dtype.itemsize
+    line = CACHE_LINE // dtype.itemsize
     return length if length <= line else int(cm.cdiv(length, line) | 1) * line
 
 
@@ -95,6 +96,7 @@ def apply(b: Lowering, to: ir.Window, sources: Sequence[InMemory], function: Cel
     with b.loop(0, b.select(to.guard, to.shape[0], 0)) as row:
         of_row = {source: cell(source, row, 0) for source in sources if source.fragment.cols == 1}
         with b.loop(0, to.shape[1]) as col:
+            intrinsics.independent(b)
             cells = [of_row[x] if x in of_row else cell(x, row, col) for x in sources]
             b.store(to.memory, to.at(row, col), function(cells, row, col))
 
@@ -141,3 +143,13 @@ def reduce(
         while half := folded.width // 2:
             folded = function.joined(folded[:half], folded[half:])
         b.store(to.memory, to.at(row, 0), folded)
+
+
+def in_vectors(
+    b: Lowering, length: ir.Expr, width: int, body: Callable[[ir.Expr, ir.Expr | None], None]
+) -> None:
+    """Calls `body(start, count)` for each vector. Only a last one that is short has a count."""
+    whole = b.max(length, 0) & -width
+    with b.loop(0, whole, width) as start:
+        body(start, None)
+    b.branch(whole < length, lambda: body(whole, length - whole))

@@ -1,59 +1,98 @@
-"""Tiles for `cm.matmul` and `cm.attention`. Each is a kernel to compile, so there are few."""
+"""Tiles for `cm.matmul` and `cm.attention`. Each is a kernel to compile, so there are few.
+
+A matmul's tile is only an upper limit, which says how its product runs. The grid cuts it finer.
+"""
 
 from __future__ import annotations
 
+import itertools
+
 import coopmat as cm
 from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
-from coopmat_cpu_llvm.few_rows import MOST_ROWS
+from coopmat_cpu_llvm import dots
+from coopmat_cpu_llvm.panels import NARROW, SHALLOW, SHORT
+from coopmat_cpu_llvm.processors import Processor
+from coopmat_cpu_llvm.tiles import THIN
+from coopmat_cpu_llvm.unit import FEW_ROWS
 
-_FEW_ROWS_TILES = [(1, 1024), (1, 64), (MOST_ROWS, 1024), (MOST_ROWS, 64)]
-_TILES = [(24, 16), (24, 32), (24, 256), (66, 64), (132, 128), (132, 256), (258, 256), (258, 512)]
-_TILES += [(516, 512), (264, 16), (264, 32), (264, 64)]
-
-# In the time of one multiply-add: packing a cell of an operand; clearing and storing a cell of the
-# result; and waking another thread.
-_PACK, _CELL, _WAKE = 8, 8, 4_000_000
+# In the time of one vector multiply-add: reading a vector of an operand for the first time in a
+# tile; writing one of the result; beginning a tile; and handing work to another thread.
+_READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 30_000
+_BLOCKS_FOR_A_THREAD = 16
+_NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
 
 
-def matmul_schedule(problem: MatmulProblem, word_cells: int) -> Schedule:
-    m, n, k = problem.m, problem.n, problem.k
+def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) -> Schedule:
+    """`group` cells along k make a word, which one lane multiplies in one instruction."""
+    m, n, words = problem.m, problem.n, cm.cdiv(problem.k, group)
+    width, (a_stride, b_stride) = processor.vector_bytes // problem.acc.itemsize, problem.k_strides
+    if n <= THIN and m > 2 * n and words >= (4 * n if a_stride == 1 else 4):
+        turned = _tile(n, m, problem, group, width, a_stride == 1)
+        if turned.m <= THIN:
+            tile = cm.Shape(turned.n, turned.m, turned.k)
+            return Schedule(tile, warps=1, grid=_grid(problem, tile, words, width))
+    tile = _tile(m, n, problem, group, width, b_stride == 1)
+    return Schedule(tile, warps=1, grid=_grid(problem, tile, words, width))
 
-    def cost(tile: tuple[int, int]) -> float:
-        down, across = cm.cdiv(m, tile[0]), cm.cdiv(n, tile[1])
-        tiles = problem.batch * down * across
 
-        def work(rows: int, cols: int, packed: int, count: int) -> int:
-            padded = (
-                cm.cdiv(rows, min(tile[0], 6))
-                * min(tile[0], 6)
-                * cm.cdiv(cols, min(tile[1], 64))
-                * min(tile[1], 64)
-            )
-            return int(k * (padded + _PACK * packed) + _CELL * count * tile[0] * tile[1])
+def _tile(
+    m: int, n: int, problem: MatmulProblem, group: int, width: int, by_columns: bool
+) -> cm.Shape:
+    words, few = cm.cdiv(problem.k, group), 1 if m == 1 else FEW_ROWS if m <= FEW_ROWS else THIN
+    deep = 4 * group // problem.acc.itemsize or 0.5  # cells in four bytes of words
 
-        total = problem.batch * work(m, n, m * across + n * down, down * across)
-        rows, cols = min(m, tile[0]), min(n, tile[1])
-        workers = min(problem.workers or 1, tiles)
-        if workers <= 1:
-            return total
-        # Threads take tiles as they come free, so the last may end up to one tile after the rest.
-        one = work(rows, cols, rows + cols, 1)
-        return min(total, min(cm.cdiv(tiles, workers) * one, total / workers + one / 2) + _WAKE)
+    def tile(rows: int, cols: int, depth: int) -> cm.Shape:
+        return cm.Shape(rows, cols, int(depth * deep))
 
-    if m <= MOST_ROWS:  # nothing is packed as a rule, so one step can go a long way
-        rows, cols = min((tile for tile in _FEW_ROWS_TILES if tile[0] >= m), key=cost)
-        return Schedule(cm.Shape(rows, cols, 8192 if problem.b.bits == 4 else 4096), warps=1)
-    rows, cols = min(_TILES, key=cost)
-    # A narrow B is small enough to pack deeper, so that A is read in longer runs.
-    words = (1024 if cols > 64 else 4096) // problem.acc.itemsize
-    return Schedule(cm.Shape(rows, cols, words * word_cells), warps=1)
+    is_near = problem.k * n * problem.acc.itemsize <= _NEAR
+    if by_columns and m <= FEW_ROWS and words >= 2 * m:
+        return tile(few, 4096, 4096)
+    if by_columns and m <= dots.MOST_ROWS and words >= 6 * m:
+        return cm.Shape(THIN if n > problem.n else dots.MOST_ROWS, 4096, dots.DEEP * group)
+    if not by_columns and (m <= FEW_ROWS or n > problem.n):
+        if n <= NARROW or is_near:
+            return tile(few, 4096, 256)
+        return cm.Shape(few, 4096, SHALLOW)
+    if n <= NARROW or (is_near and m <= 32 and not by_columns):
+        return tile(1056, NARROW, 256)
+    if m <= SHORT and by_columns:
+        return tile(SHORT, 1024, 768)
+    return tile(1056, 512, 256)
+
+
+def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tuple[int, int, int]:
+    """Blocks for the batch, the rows and the columns."""
+    batch, m, n, workers = problem.batch, problem.m, problem.n, problem.workers or 1
+
+    def work(down: int, across: int) -> float:
+        """Of one tile."""
+        rows, cols = cm.cdiv(m, down), cm.cdiv(n, across)
+        if min(tile.m, tile.n) > THIN:
+            rows, cols = min(cm.cdiv(rows, 12) * 12, m), cm.cdiv(cols, 32) * 32
+        cells = words * (rows * cols + _READ * (rows + cols)) + _WRITE * rows * cols
+        return float(cells / width + _TILE)
+
+    def time(cuts: tuple[int, ...]) -> float:
+        """Threads take tiles as they come free, so one may end up to half a tile late."""
+        tiles = batch * cuts[0] * cuts[1]
+        return work(*cuts) * (int(cm.cdiv(tiles, workers)) + 10 / 100) + _WAKE
+
+    least = max(cm.cdiv(m, tile.m), 1), max(cm.cdiv(n, tile.n), 1)
+    choices = (
+        range(count, count + 2 * workers if size > THIN else count + 1)
+        for count, size in zip(least, (tile.m, tile.n))
+    )
+    cuts = min(itertools.product(*choices), key=time)
+    if workers == 1 or time(cuts) > batch * least[0] * least[1] * work(*least):
+        return 1, 1, 1
+    return min(batch, cm.cdiv(workers * _BLOCKS_FOR_A_THREAD, cuts[0] * cuts[1])), cuts[0], cuts[1]
 
 
 def attention_schedule(problem: AttentionProblem) -> Schedule:
     """Keys are packed again for each tile of queries, so that is tall while threads have enough."""
     queries, workers = problem.queries, problem.workers or 1
-    if queries <= MOST_ROWS:
-        return Schedule(cm.Shape(1 if queries == 1 else MOST_ROWS, 256, problem.size), warps=1)
+    if queries <= FEW_ROWS:
+        return Schedule(cm.Shape(1 if queries == 1 else FEW_ROWS, 256, problem.size), warps=1)
     rows = 24 if queries <= 48 else 66
     if queries > 132 and problem.batch * cm.cdiv(queries, 258) >= workers:
         rows = 132 if problem.causal else 258

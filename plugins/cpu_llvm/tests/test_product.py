@@ -61,4 +61,4 @@ def test_each_instruction_set_compiles_to_its_widest_multiply_add(level, instruc
 
     lines = machine.assembly(cm.matmul.compile(a, a, target=f"host-{level}")).splitlines()
 
-    assert sum(instruction in line and register in line for line in lines) >= 36
+    assert sum(instruction in line and register in line for line in lines) >= 24

@@ -1,5 +1,7 @@
 """A few rows times 4-bit weights, with the table in a register and without."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -32,4 +34,7 @@ def test_every_code_meets_its_own_cell_and_scale(device, name, m):
 def test_cells_are_looked_up_by_a_permute(level):
     x, w = operands("mxfp4", 1, 301)
 
-    assert "vpermps" in machine.assembly(cm.matmul.compile(x, w.T, target=f"host-{level}"))
+    compiled = cm.matmul.compile(x, w.T, target=f"host-{level}")
+
+    assert "4-bit cells: by a table in a register" in compiled.notes
+    assert re.search("vperm(ps|d)", machine.assembly(compiled))

@@ -1,0 +1,161 @@
+"""A product as dot products: for a B whose columns are contiguous, and an A of not many rows.
+
+Turning B into panels would cost more than its few uses repay. So it is read once, a few columns at
+a time and where it lies, and each sum has a vector of its own, whose lanes are joined at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import coopmat as cm
+from coopmat import ir
+from coopmat.sdk import Lowering
+from coopmat_cpu_llvm.fragments import padded, share
+from coopmat_cpu_llvm.packing import Operand
+from coopmat_cpu_llvm.sums import Sums
+from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
+
+MOST_ROWS, DEEP = 64, 1024  # more than a few rows take a tile of that many words
+
+
+class Dots:
+    @staticmethod
+    def suits(tile: cm.Shape, group: int) -> bool:
+        """Joining the lanes costs the same at any depth, and for each row."""
+        return tile.m <= 2 * FEW_ROWS or (tile.m <= MOST_ROWS and tile.k >= DEEP * group)
+
+    def __init__(
+        self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape, words: ir.Expr
+    ) -> None:
+        self.b, self.lhs, self.rhs, self.sums, self.tile, self.words = (
+            b,
+            lhs,
+            rhs,
+            sums,
+            tile,
+            words,
+        )
+        unit = self.unit = lhs.unit
+        self.cols = min(4, unit.width)
+        self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
+        self.packs_a = not (tile.m == 1 and lhs.is_ready and lhs.runs_along_k and not unit.biased)
+        self.packs_b = not rhs.is_ready and tile.m > self.heights[0]  # to convert it only once
+        # The words of one trip. Short runs of scaled cells would be mostly addressing.
+        self.trip = unit.width
+        if rhs.scales and not self.packs_b:
+            self.trip = max(self.trip, min(4 * unit.width, 64 // unit.group))
+
+    def add(self) -> None:
+        b, sums, unit = self.b, self.sums, self.unit
+        with contextlib.ExitStack() as stack:
+
+            def scratch(name: str, of: Operand, lines: int) -> ir.Window:
+                pitch = padded(cm.cdiv(self.tile.k, unit.group * unit.width) * unit.width, of.word)
+                copies, mine = share(b, sums.block_wide)
+                memory = stack.enter_context(b.scratch(name, of.word, lines * pitch * copies))
+                return ir.Window.of(b, memory, (lines, pitch), (pitch, 1), mine * lines * pitch)
+
+            if self.packs_a:
+                turned = self.lhs.runs_along_k is False
+                lines = cm.cdiv(self.tile.m, unit.width) * unit.width if turned else self.tile.m
+                self.packed_a = scratch("packed_a", self.lhs, lines)
+                self._pack(self.lhs, sums.rows, self.packed_a, unit.biased)
+            if self.packs_b:
+                self.packed_b = scratch("packed_b", self.rhs, self.cols)
+            whole = self.words + (unit.width - 1)  # what is packed is padded with zeros
+            if not self.packs_b:
+                whole = self.rhs.whole(b, sums.cols)
+            whole, zero = whole & -self.trip, b.expr(0)
+            to = sums.begin(b, zero, zero)
+            with b.loop(0, b.select(sums.rows > 0, sums.cols, 0), self.cols) as left:
+                if self.packs_b:
+                    lines = b.min(sums.cols - left, self.cols)
+                    self._pack(self.rhs.from_line(left), lines, self.packed_b, False)
+                band = functools.partial(self._band, left, to, whole)
+                in_bands(b, zero, sums.rows, self.tile.m, self.heights, band)
+            sums.end(b, zero, zero, sums.rows, sums.cols)
+
+    def _pack(self, operand: Operand, lines: ir.Expr, to: ir.Window, biased: bool) -> None:
+        def put(line: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
+            self.b.store(to.memory, to.at(line, word), vector ^ BIAS if biased else vector)
+            if to is not self.packed_a:
+                operand.fetch_at(self.b, line + 2 * self.cols, word * self.unit.group)
+
+        operand.pack(self.b, lines, self.words, True, put)
+
+    def _band(
+        self, left: ir.Expr, to: ir.Window, whole: ir.Expr, rows: list[ir.Expr], real: list[ir.Expr]
+    ) -> None:
+        b, unit, width = self.b, self.unit, self.unit.width
+        # Past the edge the last column is read again, and its sums are dropped.
+        cols = [left, *(b.min(left + c, self.sums.cols - 1) for c in range(1, self.cols))]
+        sums = [[unit.new_sum(b) for _ in cols] for _ in range(len(rows) + unit.biased)]
+
+        def vector(operand: Operand, line: ir.Expr, word: ir.Expr, is_whole: bool) -> ir.Expr:
+            if operand is self.lhs and self.packs_a:
+                return b.load(self.packed_a.memory, self.packed_a.at(line, word), width)
+            if operand is self.rhs and self.packs_b:
+                return b.load(self.packed_b.memory, self.packed_b.at(line - left, word), width)
+            k, length = word * unit.group, width * unit.group
+            count = None if is_whole else operand.view.shape[1] - k
+            return operand.run(b, line, k, 1, length, count).bitcast(operand.word)
+
+        def step(word: ir.Expr, is_whole: bool) -> None:
+            xs = [vector(self.lhs, row, word, is_whole) for row in rows]
+            xs += [b.expr(BIAS, cm.u32, width)] if unit.biased else []
+            for c, col in enumerate(cols):
+                y = vector(self.rhs, col, word, is_whole)
+                for x, totals in zip(xs, sums):
+                    unit.add(b, totals[c], x, y)
+
+        with b.loop(0, whole, self.trip) as word:
+            for col in cols if not self.packs_b else ():
+                self.rhs.fetch_at(b, col + self.cols * 2, word * unit.group)
+            for first in range(0, self.trip, width):
+                step(word + first, True)
+        if not self.packs_b:
+            with b.loop(whole, self.words, width) as word:
+                step(word, False)
+
+        totals = [[b.read(total) for total in of_row] for of_row in sums]
+        if unit.biased:
+            totals = [[x - bias for x, bias in zip(of_row, totals[-1])] for of_row in totals[:-1]]
+        count = b.min(to.shape[1] - left, self.cols)
+
+        def store(row: ir.Expr, found: ir.Expr) -> None:
+            at, total = to.at(row, left), b.variable("joined", unit.sums, self.cols)
+            b.write(total, found)
+            b.branch(
+                ~self.sums.fresh,
+                lambda: b.write(total, b.load(to.memory, at, self.cols, count=count) + found),
+            )
+            b.store(to.memory, at, b.read(total), count=count)
+
+        for row, found, is_real in zip(rows, _joined(b, totals), real):
+            b.branch(is_real, functools.partial(store, row, found))
+
+
+def _joined(b: Lowering, rows: list[list[ir.Expr]]) -> list[ir.Expr]:
+    """For each row of vectors, the sums of their lanes. Each addition serves two vectors."""
+    cols, width = len(rows[0]), rows[0][0].width
+
+    def halved(vectors: list[ir.Expr], size: int, span: int) -> list[ir.Expr]:
+        """In each span of lanes, adds neighbouring runs of that size: of x, and then of y."""
+        even = [
+            source + start + run + lane
+            for start in range(0, width, span)
+            for source in (0, width)
+            for run in range(0, span, 2 * size)
+            for lane in range(size)
+        ]
+        pairs = zip(vectors[::2], vectors[1::2] or vectors)
+        return [b.pick(pair, even) + b.pick(pair, [i + size for i in even]) for pair in pairs]
+
+    vectors = [vector for row in rows for vector in row]
+    for _ in range(cols.bit_length() - 1):
+        vectors = halved(vectors, 1, cols)
+    for _ in range((width // cols).bit_length() - 1):
+        vectors = halved(vectors, cols, width)
+    return [vectors[i // width][i % width :][:cols] for i in range(0, len(rows) * cols, cols)]

@@ -1,0 +1,205 @@
+"""A product by a register micro-kernel: a band of rows of A times a panel of columns of B.
+
+Each step along k multiplies one word of each row by a few vectors of the panel. An operand is
+packed only if it must be, or if it is read often enough to repay that:
+
+| the tile is | A                              | B                                      |
+| narrow      | where it lies                  | where it lies, if its rows are ready   |
+| short       | all in the second-level cache  | packed a panel at a time, if by columns|
+| tall        | a strip in the first level     | all packed, in the second level        |
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import coopmat as cm
+from coopmat import ir
+from coopmat.sdk import Lowering
+from coopmat_cpu_llvm.fragments import padded, share
+from coopmat_cpu_llvm.packing import Operand
+from coopmat_cpu_llvm.sums import Sums
+from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands, round_up
+
+NARROW, SHORT, SHALLOW = 128, 144, 32  # the most columns, rows and words of such a tile
+STRIP = 24  # rows, which bands of each height divide
+
+# The heights of the bands for each number of vectors. There is a register for each sum, for each
+# vector and for a word of A, and at least eight sums, as each waits for its last step.
+_HEIGHTS = {32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8,)}, 16: {2: (6, 4), 1: (8,)}}
+
+
+class Panels:
+    def __init__(
+        self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape, words: ir.Expr
+    ) -> None:
+        self.b, self.lhs, self.rhs, self.sums, self.tile, self.words = (
+            b,
+            lhs,
+            rhs,
+            sums,
+            tile,
+            words,
+        )
+        unit = self.unit = lhs.unit
+        self.heights = _HEIGHTS[unit.processor.registers]
+        self.vectors = min(max(self.heights), cm.cdiv(tile.n, unit.width))
+        self.cols = self.vectors * unit.width
+        self.most_words = cm.cdiv(tile.k, unit.group * unit.width) * unit.width
+        self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
+        single, few = unit.group == 1, tile.m <= FEW_ROWS
+        self.packs_a = not (single and lhs.is_ready and (self.narrow or few or lhs.runs_along_k))
+        is_near = rhs.is_ready and (self.narrow or tile.k <= SHALLOW)
+        self.packs_b = not (
+            single and rhs.runs_along_k is False and not rhs.scales and (few or is_near)
+        )
+        self.by_panel = self.packs_b and self.short and rhs.runs_along_k is not False
+        self.part = (
+            STRIP
+            if self.narrow or self.short or (self.packs_a and lhs.runs_along_k is False)
+            else 24
+        )
+        self.strip = tile.m if self.short else self.part
+        if self.packs_a and lhs.runs_along_k is False:  # it is turned in squares
+            self.strip = cm.cdiv(tile.m, unit.width) * unit.width if self.short else 2 * STRIP
+
+    def add(self) -> None:
+        b, sums, tile, words = self.b, self.sums, self.tile, self.words
+        # One more row in a panel spreads them over the cache, and holds the bias if there is one.
+        self.panel_size = self.cols * (self.most_words + 1)
+        a_pitch = padded(self.most_words, self.lhs.word)
+        b_size = self.panel_size * (1 if self.by_panel else cm.cdiv(tile.n, self.cols))
+        with contextlib.ExitStack() as stack:
+
+            def scratch(name: str, of: Operand, size: int, pitch: int) -> ir.Window:
+                copies, mine = share(b, sums.block_wide)
+                memory = stack.enter_context(b.scratch(name, of.word, size * copies))
+                return ir.Window.of(b, memory, (size // pitch, pitch), (pitch, 1), mine * size)
+
+            if self.packs_a:
+                self.packed_a = scratch("packed_a", self.lhs, self.strip * a_pitch, a_pitch)
+            if self.packs_b:
+                self.packed_b = scratch("packed_b", self.rhs, b_size, self.cols)
+                if not self.by_panel:
+                    self._pack_b(self.rhs, sums.cols)
+            with b.loop(0, b.min(sums.rows, 1) if self.short else sums.rows, self.strip) as top:
+                b.stop_hoisting()
+                top = b.expr(0) if self.short else top
+                rows = b.min(sums.rows - top, self.strip)
+                if self.packs_a:
+                    self.lhs.from_line(top).pack(b, rows, words, True, self._put_a)
+                with b.loop(0, sums.cols, self.cols) as left:
+                    b.stop_hoisting()
+                    self._strip_times_panel(top, rows, left)
+
+    def _put_a(self, row: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
+        to = self.packed_a
+        self.b.store(to.memory, to.at(row, word), vector ^ BIAS if self.unit.biased else vector)
+
+    def _panel(self, col: ir.Expr) -> ir.Window:
+        if self.by_panel:
+            return self.packed_b.shifted(0, col % self.cols)
+        return self.packed_b.shifted(col // self.cols * (self.most_words + 1), col % self.cols)
+
+    def _pack_b(self, rhs: Operand, cols: ir.Expr) -> None:
+        b, unit, memory = self.b, self.unit, self.packed_b.memory
+
+        def put(col: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
+            b.store(memory, self._panel(col).at(word, 0), vector)
+
+        rhs.pack(b, round_up(cols, unit.width), self.words, False, put)
+        if unit.biased:
+            with b.loop(0, cols, unit.width) as col:
+                panel, total = self._panel(col), unit.new_sum(b)
+                with b.loop(0, self.words) as word:
+                    words = b.load(memory, panel.at(word, 0), unit.width)
+                    unit.add(b, total, b.expr(BIAS, cm.u32), words)
+                b.store(memory, panel.at(self.most_words, 0), -b.read(total))
+
+    def _strip_times_panel(self, top: ir.Expr, rows: ir.Expr, left: ir.Expr) -> None:
+        b, width = self.b, self.unit.width
+        cols = b.min(self.sums.cols - left, self.cols)
+        if self.by_panel:
+            self._pack_b(self.rhs.from_line(left), cols)
+        with b.loop(0, rows, self.part) as first:
+            b.stop_hoisting()
+            first = b.expr(0) if self.strip <= self.part else first
+            end, to = b.min(first + self.part, rows), self.sums.begin(b, top + first, left)
+            self._fetch_ahead(top, rows, left, first)
+
+            def with_vectors(count: int) -> None:
+                heights = self.heights[count]
+                if self.tile.m <= FEW_ROWS:
+                    heights = (4, 2, 1) if count == self.vectors else (self.tile.m,)
+                band = functools.partial(self._band, top, left, to.shifted(-first, 0), count)
+                b.branch(
+                    cols > (count - 1) * width if count > 1 else b.expr(True),
+                    lambda: in_bands(b, first, end, self.tile.m, heights, band),
+                    lambda: with_vectors(count - 1),
+                )
+
+            with_vectors(self.vectors)
+            self.sums.end(b, top + first, left, end - first, cols)
+
+    def _fetch_ahead(self, top: ir.Expr, rows: ir.Expr, left: ir.Expr, first: ir.Expr) -> None:
+        """Asks for a share of what will be packed or read next."""
+        b, parts, part = self.b, cm.cdiv(rows, self.part), first // self.part
+        if self.narrow:
+            return
+        if self.by_panel:
+            self.rhs.from_line(left + self.cols).fetch(b, self.cols, part, parts)
+        elif not self.short:
+            panels, panel = cm.cdiv(self.sums.cols, self.cols), left // self.cols
+            following = self.lhs.from_line(top + self.strip)
+            following.fetch(b, self.strip, panel * parts + part, panels * parts)
+
+    def _band(
+        self,
+        top: ir.Expr,
+        left: ir.Expr,
+        to: ir.Window,
+        vectors: int,
+        rows: list[ir.Expr],
+        real: list[ir.Expr],
+    ) -> None:
+        b, unit, width = self.b, self.unit, self.unit.width
+        starts = range(0, vectors * width, width)
+        a = self.packed_a if self.packs_a else self.lhs.view.shifted(top, 0)
+
+        def vector(word: ir.Scalar, col: int) -> ir.Expr:
+            if self.packs_b:
+                return b.load(self.packed_b.memory, self._panel(left).at(word, col), width)
+            count = self.rhs.view.shape[0] - (left + col) if col == starts[-1] else None
+            return self.rhs.run(b, left + col, b.expr(word), 0, width, count)
+
+        if not self.narrow and self.tile.m > FEW_ROWS and vectors == self.vectors:
+            for row in rows:
+                self.sums.fetch(b, top + row, left, self.cols)
+        # They start from zero and are added to memory at the end, which also rounds less.
+        sums = [
+            [unit.new_sum(b, vector(self.most_words, col) if unit.biased else 0) for col in starts]
+            for _ in rows
+        ]
+        with b.loop(0, self.words) as word:
+            ys = [vector(word, col) for col in starts]
+            for row, totals in zip(rows, sums):
+                x = b.load(a.memory, a.at(row, word))
+                for total, y in zip(totals, ys):
+                    unit.add(b, total, x, y)
+
+        counts = [to.shape[1] - col if col == starts[-1] else None for col in starts]
+
+        def add_earlier() -> None:
+            for row, totals in zip(rows, sums):
+                for total, col, count in zip(totals, starts, counts):
+                    earlier = b.load(to.memory, to.at(row, col), width, count=count)
+                    b.write(total, earlier + b.read(total))
+
+        def store(row: ir.Expr, totals: list[ir.Variable]) -> None:
+            for total, col, count in zip(totals, starts, counts):
+                b.store(to.memory, to.at(row, col), b.read(total), count=count)
+
+        b.branch(~self.sums.fresh, add_earlier)
+        for row, totals, is_real in zip(rows, sums, real):
+            b.branch(is_real, functools.partial(store, row, totals))
