@@ -14,6 +14,7 @@ import typer
 
 from coopmat.cli import demo, emit, layout, targets
 from coopmat.errors import CoopmatError, UnsupportedError
+from coopmat.plugin.missing import what_to_install
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for entry in importlib.metadata.entry_points(group="coopmat.commands"):
             if entry.name not in _BUILT_IN:
                 _add(app, entry)
+        if given[:1] == ["conform"] and (install := what_to_install("conform")):
+            sys.exit(f"UnsupportedError: the command conform is not installed\n{install}")
     try:
         app(given, prog_name="coopmat")
     except CoopmatError as error:

@@ -15,6 +15,7 @@ import coopmat as cm
 from coopmat import dtypes, testing
 from coopmat.cli.installed import Installed
 from coopmat.cli.output import JsonFlag, json_text, print_table
+from coopmat.plugin.missing import what_to_install
 
 _SIZES = {"hardware": 1024, "software driver": 256}  # anything else is slow, and gets 64
 _SECONDS = 0.3  # that each side is timed for
@@ -140,7 +141,9 @@ def _print_result(result: dict[str, Any]) -> None:
     print(f"  coopmat  {_speed(result['gflops'])}")
     print(f"  NumPy    {_speed(result['numpy_gflops'])} in {result['numpy_dtype']} on the host")
     if result["evidence"] == "simulated":
-        print("The simulator is for checking. For speed, install a plugin: see the README.")
+        print("The simulator is for checking. The device cpu is for speed.")
+        if install := what_to_install("cpu"):
+            print(install)
 
 
 def _speed(gflops: float) -> str:

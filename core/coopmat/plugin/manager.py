@@ -19,6 +19,7 @@ from coopmat.layout import Role
 from coopmat.lock import exclusive
 from coopmat.plugin import generic
 from coopmat.plugin.hookspecs import API_VERSION, BackendHooks, PluginHooks
+from coopmat.plugin.missing import what_to_install
 
 
 class _Broken(Exception):
@@ -140,7 +141,9 @@ class Plugins:
     def advice(self, name: str, known: Sequence[str]) -> str:
         """What to say after a name that nothing answers to."""
         lines = [f"Did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1)]
-        lines.append(f"Available: {', '.join(known)}. Others come with their plugins.")
+        if install := what_to_install(name):
+            lines = [install]
+        lines.append(f"Available: {', '.join(known)}.")
         lines += [f"The plugin {plugin} is broken: {why}" for plugin, why in self.broken.items()]
         return "\n".join(lines)
 

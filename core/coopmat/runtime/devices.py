@@ -11,6 +11,7 @@ from coopmat.capability import Target
 from coopmat.errors import ArgumentError, DeviceError, UnsupportedError
 from coopmat.lock import exclusive
 from coopmat.plugin import plugins
+from coopmat.plugin.missing import what_to_install
 from coopmat.runtime.array import Array
 from coopmat.runtime.device import Device
 from coopmat.runtime.simulator import CheckingDevice, Simulator
@@ -73,8 +74,8 @@ def _default_name() -> str:
         if device(name).evidence == "hardware":  # a software driver is for checking, not for work
             return name
     warnings.warn(
-        "no plugin has a device here, so kernels run on the simulator, which is slow; "
-        "install coopmat-cpu-llvm for speed",
+        "no plugin has a device here, so kernels run on the simulator, which is slow. "
+        f"The device 'cpu' is fast. {what_to_install('cpu') or ''}",
         stacklevel=2,
     )
     return "sim:generic"
@@ -86,7 +87,8 @@ def holder(device_type: int, index: int) -> Device:
     if name is None:
         raise DeviceError(
             f"an array is on a device (DLPack type {device_type}) that no installed plugin drives",
-            hint="Install that device's plugin, or move the array to the host.",
+            hint=what_to_install(device_type)
+            or "Install that device's plugin, or move the array to the host.",
         )
     return device(name)
 
