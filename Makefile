@@ -13,7 +13,7 @@ EDITABLE := $(addprefix --editable ,$(FOLDERS))
 # Versions are in constraints.txt.
 RUNNER_PACKAGES := hypothesis pytest threadpoolctl
 TEST_PACKAGES := $(RUNNER_PACKAGES) gfloat hatchling import-linter ipython mypy pytest-xdist ruff
-TOOL_PACKAGES := huggingface_hub jax safetensors torch torchao transformers wgpu
+TOOL_PACKAGES := huggingface_hub jax safetensors torch torchao transformers uv wgpu
 CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
 CONDA_PACKAGES += libvulkan-headers
 CONDA_PACKAGES += hip-runtime-amd llvm-tools-21
@@ -23,7 +23,7 @@ TEST_PACKAGES += nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 TOOL_PACKAGES += nvidia-cuda-nvcc-cu12 triton
 endif
 
-.PHONY: demo test lint tools test-slow test-all conform wheels gpu-check
+.PHONY: demo test lint tools test-slow test-all test-pythons conform dist wheels gpu-check
 .DELETE_ON_ERROR:
 
 demo: .venv/.installed
@@ -47,6 +47,20 @@ test-slow: tools
 
 test-all: tools
 	. .tools/env.sh && COOPMAT_REQUIRE_TOOLS=1 $(PYTEST) -m "not gpu"
+
+# The newest dependencies on each of PYTHONS, and then the oldest that we allow on ours.
+PYTHONS ?= python3.12 python3.13
+ELSEWHERE = $(BIN)/uv venv --quiet --clear --python $(1) .tools/other \
+	&& $(BIN)/uv pip install --quiet --python .tools/other $(2) $(EDITABLE) \
+	&& $(BIN)/uv pip install --quiet --python .tools/other $(RUNNER_PACKAGES) ipython \
+	&& .tools/other/bin/coopmat demo \
+	&& .tools/other/bin/python -m pytest -q $(addprefix core/tests/,cli ir language plugin runtime)
+test-pythons: .venv/.tools
+	for python in $(PYTHONS); do $(call ELSEWHERE,$$python) || exit 1; done
+	$(call ELSEWHERE,$(BIN)/python,--resolution lowest-direct)
+
+dist: .venv/.testing
+	$(BIN)/python scripts/check_packaging.py dist
 
 # What CI has no time for. DEVICES and LEVEL choose other runs.
 DEVICES ?= cpu c sim:sm_80 emu:sm_80 sim:sm_120a emu:sm_120a

@@ -1,4 +1,7 @@
-"""Checks that core's wheel and sdist hold only core, and that import-linter sees every package."""
+"""Builds each distribution's wheel and sdist, and checks that they hold just what they should.
+
+They are kept in the folder that is named, if one is.
+"""
 
 import subprocess
 import sys
@@ -8,36 +11,59 @@ import tomllib
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-SDIST_EXTRAS = {".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
+SDIST_EXTRAS = {"LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
 
 
-def built() -> dict[str, set[str]]:
-    """The files of each archive, named as in the wheel and without its metadata."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "hatchling", "build", "--directory", folder]
-        subprocess.run(command, cwd=ROOT, check=True)
-        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-            in_wheel = {name for name in wheel.namelist() if ".dist-info/" not in name}
-        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as sdist:
-            in_sdist = {name.partition("/")[2] for name in sdist.getnames()} - SDIST_EXTRAS
-    return {"wheel": in_wheel, "sdist": {name.removeprefix("core/") for name in in_sdist}}
+def settings(folder: Path) -> dict[str, Any]:
+    return tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))
 
 
-def faults() -> Iterator[str]:
-    modules = (ROOT / "core" / "coopmat").rglob("*.py")
-    core = {path.relative_to(ROOT / "core").as_posix() for path in modules} | {"coopmat/py.typed"}
-    for archive, names in built().items():
-        yield from (f"core's {archive} has {name}" for name in sorted(names - core))
-        yield from (f"core's {archive} lacks {name}" for name in sorted(core - names))
+def packages() -> dict[Path, Path]:
+    """The package of each distribution, by the distribution's folder."""
+    others = ("plugins/*", "conformance", "examples/*")
+    found = [x.parent for place in others for x in ROOT.glob(f"{place}/coopmat_*/__init__.py")]
+    return {ROOT: ROOT / "core" / "coopmat"} | {package.parent: package for package in found}
 
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    for pattern in ("plugins/*", "conformance", "examples/*"):
-        for package in ROOT.glob(f"{pattern}/coopmat_*/__init__.py"):
-            if package.parent.name not in settings["tool"]["importlinter"]["root_packages"]:
-                yield f"add {package.parent.name} to root_packages in pyproject.toml"
+
+def archive_faults(folder: Path, package: Path, output: Path) -> Iterator[str]:
+    command = [sys.executable, "-m", "hatchling", "build", "--directory", str(output)]
+    subprocess.run(command, cwd=folder, check=True)
+    stem = f"{package.name}-{settings(folder)['project']['version']}"
+    with zipfile.ZipFile(output / f"{stem}-py3-none-any.whl") as wheel:
+        in_wheel = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        if wheel.read(f"{stem}.dist-info/licenses/LICENSE") != (ROOT / "LICENSE").read_bytes():
+            yield f"the licence of {stem} differs from the root's"
+    with tarfile.open(output / f"{stem}.tar.gz") as sdist:
+        in_sdist = {name.partition("/")[2] for name in sdist.getnames()} - {".gitignore"}
+
+    files = {x for x in package.rglob("*") if x.is_file() and x.suffix != ".pyc"}
+    files.add(package / "py.typed")
+    for archive, held, base, extras in (
+        ("wheel", in_wheel, package.parent, set()),
+        ("sdist", in_sdist, folder, SDIST_EXTRAS),
+    ):
+        wanted = {file.relative_to(base).as_posix() for file in files} | extras
+        yield from (f"the {archive} of {stem} has {name}" for name in sorted(held - wanted))
+        yield from (f"the {archive} of {stem} lacks {name}" for name in sorted(wanted - held))
+
+
+def faults(output: Path) -> Iterator[str]:
+    root = settings(ROOT)
+    version = root["project"]["version"]
+    for folder, package in packages().items():
+        yield from archive_faults(folder, package, output)
+        project = settings(folder)["project"]
+        if folder != ROOT and (
+            project["version"] != version or f"coopmat=={version}" not in project["dependencies"]
+        ):
+            yield f"{project['name']} must have the version {version}, and need that coopmat"
+        if package.name not in root["tool"]["importlinter"]["root_packages"]:
+            yield f"add {package.name} to root_packages in pyproject.toml"
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(faults()) or None)
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit("\n".join(faults(Path([*sys.argv, scratch][1]).resolve())) or None)
