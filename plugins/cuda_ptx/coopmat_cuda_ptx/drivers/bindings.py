@@ -24,7 +24,7 @@ def describe(status: Any) -> str:
     return bytes(cu.cuGetErrorString(status)[1] or b"unknown to this driver").decode()
 
 
-def _checked(action: str, answer: tuple[Any, ...], log: str = "") -> Any:
+def checked(action: str, answer: tuple[Any, ...], log: str = "") -> Any:
     """The value in a call's answer, which starts with its status."""
     if status := answer[0]:
         raise errors.failure(action, status.name, describe(status), log)
@@ -40,8 +40,8 @@ def count() -> int:
             "the NVIDIA driver is not installed, or its library cannot be loaded",
             hint=f"Install it, or start the container with --gpus. {errors.ELSEWHERE}",
         ) from error
-    _checked("start", answer)
-    return int(_checked("count the GPUs", cu.cuDeviceGetCount()))
+    checked("start", answer)
+    return int(checked("count the GPUs", cu.cuDeviceGetCount()))
 
 
 def index_holding(address: int) -> int:
@@ -52,13 +52,13 @@ def index_holding(address: int) -> int:
     )
     if answer[0] == cu.CUresult.CUDA_ERROR_INVALID_VALUE:
         raise cm.ArgumentError(f"an array claims to be on a GPU, but none has address {address:#x}")
-    return int(_checked("find an array's GPU", answer))
+    return int(checked("find an array's GPU", answer))
 
 
 class Bindings:
     def __init__(self, index: int) -> None:
-        self._device = _checked("open the GPU", cu.cuDeviceGet(index))
-        model = _checked("describe the GPU", cu.cuDeviceGetName(256, self._device))
+        self._device = checked("open the GPU", cu.cuDeviceGet(index))
+        model = checked("describe the GPU", cu.cuDeviceGetName(256, self._device))
         self.model = bytes(model).partition(b"\0")[0].decode()
         self.capability = (
             self._attribute("COMPUTE_CAPABILITY_MAJOR"),
@@ -66,20 +66,20 @@ class Bindings:
         )
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._has_pools = self._attribute("MEMORY_POOLS_SUPPORTED")
-        self._ordering = Ordering(self._call, self._answer)
+        self.has_pools = self._attribute("MEMORY_POOLS_SUPPORTED")
+        self._ordering = Ordering(self.call, self.answer)
         self.order, self.mark = self._ordering.order, self._ordering.mark
         self.capturing = self._ordering.capturing
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_checked("describe the GPU", cu.cuDeviceGetAttribute(attribute, self._device)))
+        return int(checked("describe the GPU", cu.cuDeviceGetAttribute(attribute, self._device)))
 
     @functools.cached_property
     def context(self) -> Any:
-        return _checked("make a context", cu.cuDevicePrimaryCtxRetain(self._device))
+        return checked("make a context", cu.cuDevicePrimaryCtxRetain(self._device))
 
-    def _answer(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
+    def answer(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
         """Calls the driver with our context on top of the caller's."""
         pushed: tuple[Any, ...] = cu.cuCtxPushCurrent(self.context)
         if pushed[0]:
@@ -89,53 +89,57 @@ class Bindings:
         finally:
             cu.cuCtxPopCurrent()
 
-    def _call(self, action: str, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-        return _checked(action, self._answer(function, *arguments))
+    def call(self, action: str, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+        return checked(action, self.answer(function, *arguments))
 
     def _release(self, function: Callable[..., tuple[Any, ...]], resource: Any) -> None:
         # An error here has no caller to go to. One that matters stays, and the next call meets it.
-        self._answer(cu.cuCtxSynchronize)
-        self._answer(function, resource)
+        self.answer(cu.cuCtxSynchronize)
+        self.answer(function, resource)
 
     def allocate(self, size: int) -> tuple[int, object]:
-        pointer = self._call(f"allocate {size:,} bytes", cu.cuMemAlloc, size)
+        pointer = self.call(f"allocate {size:,} bytes", cu.cuMemAlloc, size)
         return int(pointer), Owner(self._release, cu.cuMemFree, pointer)
 
     def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
-        return self._ordering.allocate(stream, size) if self._has_pools else self.allocate(size)
+        return self._ordering.allocate(stream, size) if self.has_pools else self.allocate(size)
 
     def upload(self, address: int, host_address: int, size: int) -> None:
-        self._call("copy to the GPU", cu.cuMemcpyHtoD, address, host_address, size)
+        self.call("copy to the GPU", cu.cuMemcpyHtoD, address, host_address, size)
 
     def download(self, host_address: int, address: int, size: int) -> None:
-        self._call("copy from the GPU", cu.cuMemcpyDtoH, host_address, address, size)
+        self.call("copy from the GPU", cu.cuMemcpyDtoH, host_address, address, size)
 
     def synchronize(self, stream: Any) -> None:
         if stream is None:
-            self._call("finish its work", cu.cuCtxSynchronize)
+            self.call("finish its work", cu.cuCtxSynchronize)
         else:
-            self._call("finish a stream's work", cu.cuStreamSynchronize, handle_of(stream))
+            self.call("finish a stream's work", cu.cuStreamSynchronize, handle_of(stream))
 
     def load(self, image: Image) -> Program:
+        return _Loaded(self, image, *self.function(image))
+
+    def function(self, image: Image) -> tuple[Any, Owner]:
+        """The kernel's handle, and what keeps its module loaded."""
         action, log = f"load {image.entry}", bytearray(_LOG_BYTES)
         options = [
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
         ]
-        answer = self._answer(cu.cuModuleLoadDataEx, image.ptx, 2, options, [log, len(log)])
-        module = _checked(action, answer, log.partition(b"\0")[0].decode(errors="replace"))
+        answer = self.answer(cu.cuModuleLoadDataEx, image.ptx, 2, options, [log, len(log)])
+        module = checked(action, answer, log.partition(b"\0")[0].decode(errors="replace"))
         owner = Owner(self._release, cu.cuModuleUnload, module)
-        function = self._call(action, cu.cuModuleGetFunction, module, image.entry.encode())
+        function = self.call(action, cu.cuModuleGetFunction, module, image.entry.encode())
         if image.shared_bytes > PLAIN_SHARED_LIMIT:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._call(action, cu.cuFuncSetAttribute, function, limit, image.shared_bytes)
-        return _Loaded(self, image, function, owner)
+            self.call(action, cu.cuFuncSetAttribute, function, limit, image.shared_bytes)
+        return function, owner
 
 
 class _Loaded:
     def __init__(self, driver: Bindings, image: Image, function: Any, owner: Owner) -> None:
-        self._answer, self._image, self._function = driver._answer, image, function
-        self._owner = owner
+        self._answer, self._image, self._function = driver.answer, image, function
+        self._owner, self._context = owner, driver.context
         # The driver takes a pointer to each value, and has copied them by the time it returns.
         # So one buffer serves every launch, as long as threads take turns.
         self._values = ctypes.create_string_buffer(image.parameters.size)
@@ -156,4 +160,33 @@ class _Loaded:
                 shared_bytes, handle, self._address, 0,
             )  # fmt: skip
         if answer[0]:
-            _checked(f"launch {entry}", answer)
+            checked(f"launch {entry}", answer)
+
+    def bind(
+        self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]
+    ) -> Callable[..., None]:
+        _, entry, parameters, threads, shared_bytes = self._image
+        changing = parameters.only(varying)
+        fixed = ctypes.create_string_buffer(parameters.pack(arguments))
+        current = ctypes.create_string_buffer(changing.size)
+        places = [ctypes.addressof(fixed) + at for at in parameters.offsets]
+        for index, at in zip(varying, changing.offsets):
+            places[index] = ctypes.addressof(current) + at
+        pointers = (ctypes.c_void_p * len(places))(*places)
+        address, function, (x, y, z) = ctypes.addressof(pointers), self._function, grid
+        pack, context, lock = changing.pack_numbers, self._context, threading.Lock()
+        start, current_context = cu.cuLaunchKernel, cu.cuCtxGetCurrent
+        held = self, fixed, pointers
+
+        def launch(stream: Any, *values: Any) -> None:
+            _, handle = held, 0 if stream is None else handle_of(stream)
+            call = function, x, y, z, threads, 1, 1, shared_bytes, handle, address, 0
+            with lock:
+                current.raw = pack(values)
+                # Under torch and CuPy ours is current already, and to ask is quicker than to push.
+                ours = current_context()[1] == context
+                answer = start(*call) if ours else self._answer(start, *call)
+            if answer[0]:
+                checked(f"launch {entry}", answer)
+
+        return launch

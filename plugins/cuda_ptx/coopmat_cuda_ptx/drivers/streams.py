@@ -12,12 +12,14 @@ _LEGACY = 1  # CU_STREAM_LEGACY
 
 
 def handle_of(stream: Any) -> int:
+    if type(stream) is int and 0 <= stream < 1 << 64:
+        return stream
     handle = stream
     if hasattr(type(stream), "__cuda_stream__"):
         version, handle = stream.__cuda_stream__()
         if version != 0:
             raise cm.ArgumentError(f"coopmat knows version 0 of __cuda_stream__, not {version!r}")
-    elif type(stream) is not int and _is_stream(stream):
+    elif _is_stream(stream):
         handle = next((getattr(stream, x) for x in _ATTRIBUTES if hasattr(stream, x)), None)
         # Before 13.0, cuda-bindings' streams give their handle only to int().
         if handle is None and type(stream).__module__.startswith("cuda.bindings"):

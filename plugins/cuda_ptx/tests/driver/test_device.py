@@ -79,7 +79,8 @@ def test_a_warm_launch_neither_waits_nor_allocates(device, stand_in):
 
     add.launch(values, values, 1.0)
 
-    assert stand_in.calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
+    calls = [name for name in stand_in.calls if name != "cuCtxGetCurrent"]
+    assert calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
 
 
 def test_waiting_for_a_stream_leaves_the_others_running(device, stand_in):

@@ -5,12 +5,13 @@ import weakref
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 from numpy.testing import assert_array_equal
 
 import coopmat as cm
 
 from . import look_alikes
-from .tools import add, captured, integers, overwrite, product, side_stream
+from .tools import add, call, captured, integers, overwrite, primary_context, product, side_stream
 
 pytestmark = pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
 
@@ -32,7 +33,7 @@ def test_g5_work_follows_the_current_stream_and_can_be_captured(device, stand_in
     a, b = integers(48, 32), integers(32, 64)
     with like(device) as library, side_stream(device) as stream:
         x, y = library.array(a), library.array(b)
-        for _ in range(2):
+        for _ in range(3):
             cm.matmul(x, y)
         assert stand_in.launches[-1].stream == 0
         library.stream = int(stream)
@@ -52,6 +53,22 @@ def test_g5_work_follows_the_current_stream_and_can_be_captured(device, stand_in
         replay()
 
         assert_array_equal(values(result), product(a, b))
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["sm_80", "sm_90a"])
+def test_repeated_calls_follow_new_addresses_and_streams(device, stand_in, index):
+    gpu, b = cm.device(f"cuda:{index}"), integers(64, 128)
+    y, out = gpu.array(b), gpu.empty((128, 128), cm.f16)
+    inputs = [integers(128, 64, seed=seed) for seed in range(3)]
+    held = list(map(gpu.array, inputs))
+    with primary_context(index):
+        stream = call(cu.cuStreamCreate, 0)
+        for turn in (0, 0, 0, 1, 2, 1):
+            cm.matmul(held[turn], y, out=out, stream=stream if turn else 0)
+
+            assert stand_in.launches[-1].stream == (int(stream) if turn else 0)
+            assert_array_equal(out.numpy(), product(inputs[turn], b))
+        call(cu.cuStreamDestroy, stream)
 
 
 def test_temporaries_are_on_the_current_stream_and_can_be_captured(device, stand_in, like):
