@@ -20,6 +20,7 @@ from coopmat.runtime import devices
 from coopmat.runtime.array import Array, unpaired
 
 _OPERATORS = "Use the operators of coopmat.torch"
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
 _ELEMENTS: dict[Any, DType] = {}
 _PLACES: dict[Any, Torch] = {}  # by torch's device
 
@@ -61,10 +62,12 @@ class Torch(Library):
         """
         guards = torch._C._dynamo.guards
         alike = guards.TensorGuards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        modes, recording = torch._C._len_torch_dispatch_stack, torch.is_grad_enabled
         if array.requires_grad:
-            recording = torch.is_grad_enabled
-            return lambda new: forward_ad._current_level < 0 and not recording() and alike(new)
-        return lambda new: forward_ad._current_level < 0 and alike(new)
+            return lambda new: (
+                forward_ad._current_level < 0 and not modes() and not recording() and alike(new)
+            )
+        return lambda new: forward_ad._current_level < 0 and not modes() and alike(new)
 
     def maker(self, result: Any) -> Callable[[], Any] | None:
         if type(result) is not torch.Tensor:
@@ -108,6 +111,10 @@ def read(tensor: Any) -> Array:
         raise ArgumentError(
             "a tensor requires a gradient, which this call would not record",
             hint=f"{_OPERATORS}. If no gradient is wanted, use torch.no_grad() or .detach().",
+        )
+    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+        raise ArgumentError(
+            "torch is tracing, and would leave this call out of its graph", hint=f"{_OPERATORS}."
         )
     place = _PLACES.get(tensor.device) or _PLACES.setdefault(tensor.device, Torch(tensor))
     try:

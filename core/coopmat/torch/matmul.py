@@ -21,8 +21,8 @@ def matmul(
     b: Tensor,
     *,
     c: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = 1,
+    beta: float = 1,
     out_dtype: torch.dtype | None = None,
     precision: str | None = None,
 ) -> Tensor:
@@ -32,6 +32,8 @@ def matmul(
 
 
 def _run(a: Any, b: Any, c: Any, alpha: float, beta: float, out_dtype: Any, precision: Any) -> Any:
+    if alpha == 1 == beta and out_dtype is precision is None:  # which takes a shorter way
+        return _matmul(a, b) if c is None else _matmul(a, b, c=c)
     return _matmul(a, b, c=c, alpha=alpha, beta=beta, out_dtype=out_dtype, precision=precision)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from coopmat import dtypes
 from coopmat.errors import ArgumentError
-from coopmat.ops import quant_formats
+from coopmat.ops import quant_formats, quant_parts
 from coopmat.ops.matmul import matmul as _matmul
 from coopmat.ops.quantized import Quantized
+from coopmat.runtime.array import Array
 from coopmat.torch.matmul import matmul, result_dtype
 from coopmat.torch.operators import define, require_one_device, unobserved
+
+_multiplier = functools.lru_cache(maxsize=4096)(quant_parts.multiplier)
 
 
 def quantized_matmul(
@@ -49,9 +53,24 @@ def weight_of(data: Any, scales: Any, format: str, inputs: int, overall: Any) ->
     return Quantized.from_parts(format, data, scales, shape=shape, global_scale=overall)
 
 
+def _transposed(data: Any, scales: Any, format: str, inputs: int, overall: Any) -> Quantized:
+    """`weight_of(...).T` for checked shapes, without its cost where the parts are plain bytes."""
+    form, codes, factors = quant_formats.FORMATS[format], Array.of(data), Array.of(scales)
+    plain = codes.dtype is factors.dtype is dtypes.u8 and codes.strides[1] == 1
+    if not (plain and codes.library is factors.library and isinstance(overall, float | None)):
+        return weight_of(data, scales, format, inputs, overall).T
+    cells = codes.viewed((inputs, codes.shape[0]), (1, codes.strides[0] * form.per_byte))
+    cells.dtype, cells.packed = form.element, form.per_byte == 2
+    factors = factors.T
+    factors.dtype = form.scale
+    return Quantized(
+        format, data, scales, _multiplier(format, form, overall, None), cells, factors, 0
+    )
+
+
 def _run(x: Any, data: Any, scales: Any, format: str, bias: Any, overall: Any) -> Any:
     _check_parts(x, data, scales, format)
-    return _matmul(x, weight_of(data, scales, format, x.shape[-1], overall).T, c=bias)
+    return _matmul(x, _transposed(data, scales, format, x.shape[-1], overall), c=bias)
 
 
 def _result(

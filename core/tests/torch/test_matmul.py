@@ -89,6 +89,21 @@ def test_tensors_that_only_the_dispatcher_understands_go_through_it(torch, cmt):
         cmt.matmul(a.to("meta"), a.to("meta")[:3])
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_a_trace_has_the_operator_and_refuses_the_plain_call(torch, cmt, tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    a = torch.ones(4, 4)
+    trace = {"make_fx": lambda f: make_fx(f)(a), "jit": lambda f: torch.jit.trace(f, a)}[tracer]
+    for _ in range(3):
+        cm.matmul(a, a)
+
+    assert (trace(lambda x: cmt.matmul(x, x))(2 * a) == 16).all()
+    with pytest.raises(cm.ArgumentError, match="tracing"):
+        trace(lambda x: cm.matmul(x, x))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_tangent_is_never_dropped(torch, cmt):
     a, forward = torch.ones(4, 4), torch.autograd.forward_ad
