@@ -18,7 +18,7 @@ from coopmat.compiler.scaling import BlockScales
 from coopmat.dtypes import UNSIGNED
 from coopmat.errors import Location
 from coopmat.language.signature import NARROW_LIMIT
-from coopmat.layout import Cell, Opaque, Swizzle, Tiling
+from coopmat.layout import Cell, Grid, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
 from coopmat.lock import exclusive
 from coopmat.plugin import hookimpl
@@ -30,7 +30,7 @@ from coopmat.runtime.simulator import CheckingDevice
 from coopmat.runtime.streams import OnStream
 from coopmat.sim import rounding
 from coopmat.sim.concurrent import ConcurrentEngine, Issuer, cluster_batches
-from coopmat.sim.engine import Engine, Grid, batches
+from coopmat.sim.engine import Engine, batches
 from coopmat.sim.flow import Hold, Scheduler, meeting_points
 from coopmat.sim.launch import Launch, origins, shared_cell
 from coopmat.sim.matrix import load_matrices, store_matrices

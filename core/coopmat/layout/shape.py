@@ -7,6 +7,8 @@ from typing import Any
 
 from coopmat.errors import ArgumentError
 
+Grid = tuple[int, int, int]  # the blocks of a launch, along each axis
+
 
 class Role(enum.StrEnum):
     """The place of a matrix in `ACC += A @ B`."""

@@ -14,8 +14,8 @@ from coopmat.capability import Target
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.signature import ALIGNMENT, NARROW_LIMIT, Known, ScalarType, TensorType
+from coopmat.layout import Grid
 from coopmat.runtime.array import Array, is_array
-from coopmat.sim.engine import Grid
 
 NUMBERS = (int, float, np.number, np.bool_)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from coopmat import dtypes
 from coopmat.capability import Target
+from coopmat.layout import Grid
 from coopmat.runtime.array import Array, extents, row_major
-from coopmat.sim.engine import Grid
 
 if TYPE_CHECKING:
     from coopmat.runtime.compiled import Compiled

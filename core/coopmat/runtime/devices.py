@@ -14,7 +14,6 @@ from coopmat.plugin import plugins
 from coopmat.plugin.missing import what_to_install
 from coopmat.runtime.array import Array
 from coopmat.runtime.device import Device
-from coopmat.runtime.simulator import CheckingDevice, Simulator
 
 _opened: dict[str, Device] = {}
 
@@ -25,6 +24,8 @@ def device(name: str | Device | None = None, bit_exact: bool = False) -> Device:
     With `bit_exact`, a `sim:` or `emu:` device rounds as its target's matrix instructions do.
     """
     if bit_exact:
+        from coopmat.runtime.simulator import CheckingDevice
+
         if not isinstance(plain := device(name), CheckingDevice):
             hint = f"Use cm.device('sim:{plain.target}', bit_exact=True)."
             raise UnsupportedError(f"{plain.name} cannot round bit for bit as another", hint=hint)
@@ -48,6 +49,8 @@ def _open_once(name: str) -> Device:
 
 def _open(name: str) -> Device:
     if name.startswith("sim:"):
+        from coopmat.runtime.simulator import Simulator  # so that `import coopmat` is spared it
+
         return Simulator(name.removeprefix("sim:"))
     found: Device | None = plugins().hooks.coopmat_device(name=name)
     if found is None:

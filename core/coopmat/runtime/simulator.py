@@ -11,11 +11,11 @@ from coopmat import ir, plugin
 from coopmat.compiler.lowering import lower
 from coopmat.errors import Location
 from coopmat.ir import ops, walk
+from coopmat.layout import Grid
 from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device, Program
 from coopmat.sim import rounding, unfilled
-from coopmat.sim.engine import Grid
 from coopmat.sim.interpreter import simulate
 from coopmat.sim.launch import Emitted
 from coopmat.sim.memory import Region, cell_name
@@ -84,6 +84,9 @@ class Simulator(CheckingDevice):
         self.target = plugin.target(target)
         self.name = f"sim:{target}"
         self.description = f"the simulator, as {target}"
+        if rows := self.target.group_mma:
+            family = rows[0].instruction.partition(".")[0]
+            self.description += f", with the instructions of single warps, not {family}"
 
     def load(self, compiled: Compiled) -> Program:
         source = unfilled.with_checks(compiled.ir)

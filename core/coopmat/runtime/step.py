@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from coopmat.layout import Grid
 from coopmat.runtime.array import Array
 from coopmat.runtime.device import Device
 from coopmat.runtime.variant import Variant
-from coopmat.sim.engine import Grid
 
 
 class Step(NamedTuple):

@@ -10,12 +10,12 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import ArgumentError
 from coopmat.language import tracing
+from coopmat.layout import Grid
 from coopmat.lock import exclusive
 from coopmat.runtime import arguments, staging, streams
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Accelerator, Device, Program
-from coopmat.sim.engine import Grid
 
 
 class Variant:

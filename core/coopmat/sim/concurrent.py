@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from coopmat.errors import SimulationError
-from coopmat.sim.engine import Engine, Grid, batch_size
+from coopmat.layout import Grid
+from coopmat.sim.engine import Engine, batch_size
 from coopmat.sim.launch import Launch
 from coopmat.sim.memory import Array, Fault, Region, SharedRegion
 from coopmat.sim.order import OVER, Agent, OrderedShadow, Unordered, VectorClock

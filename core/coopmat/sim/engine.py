@@ -15,13 +15,12 @@ import numpy as np
 
 from coopmat.capability import MmaSpec
 from coopmat.errors import Location, SimulationError
+from coopmat.layout import Grid
 from coopmat.sim import profile, rounding
 from coopmat.sim.clock import TIME, Clock
 from coopmat.sim.launch import Launch
 from coopmat.sim.memory import Array, Fault, Region, SharedRegion
 from coopmat.sim.races import Accesses, Shadow, SharedShadow
-
-Grid = tuple[int, int, int]
 
 # A batch is as large as these allow: NumPy is quick on long arrays, and memory stays bounded.
 _BATCH_THREADS = 1 << 14

@@ -15,10 +15,10 @@ from coopmat import ir
 from coopmat.capability import MmaSpec
 from coopmat.errors import UnsupportedError
 from coopmat.ir import Const, Memory, Operand, opcodes, ops
-from coopmat.layout import Layout, Role
+from coopmat.layout import Grid, Layout, Role
 from coopmat.plugin import Backend
 from coopmat.sim import matrix, unfilled
-from coopmat.sim.engine import Engine, Grid, batches
+from coopmat.sim.engine import Engine, batches
 from coopmat.sim.flow import Watchdog
 from coopmat.sim.launch import Launch, shared_cell
 from coopmat.sim.memory import Array, Region, SharedRegion
