@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +13,7 @@ from coopmat.compiler import opaque, scaling
 from coopmat.compiler.homes import Home, Registers, warp_corner
 from coopmat.dtypes import DType
 from coopmat.ir import Expr, Fragment, Memory, Scalar, Window, ops, walk
-from coopmat.layout import Role, Swizzle, Tiling, cdiv
+from coopmat.layout import Cell, Role, Swizzle, Tiling, cdiv
 
 if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
@@ -74,7 +74,14 @@ class Piece(NamedTuple):
     mine: Expr  # false if the tile has run out before this thread's turn
     guard: Expr  # the masks for reading the source
     valid: Expr
+    cell: tuple[Expr, ...]  # its first, in the tile
 
+
+def _down(b: Lowering, offset: Expr, stride: Expr, rows: int) -> Expr:
+    return offset + rows * stride
+
+
+Down = Callable[["Lowering", Expr, Expr, int], Expr]
 
 # A piece that has been loaded: its `to`, its value and its `mine`.
 Fetched = tuple[Expr, Expr, Expr]
@@ -98,66 +105,89 @@ class Staging:
     @contextlib.contextmanager
     def reserve(b: Lowering, op: ops.Pipeline, slots: int) -> Iterator[tuple[Staging, Staging]]:
         """Memory for `slots` tiles of each operand. End with a barrier, as it will be reused."""
+        with (
+            Staging.single(b, op, Role.A, slots) as of_a,
+            Staging.single(b, op, Role.B, slots) as of_b,
+        ):
+            yield of_a, of_b
+
+    @staticmethod
+    @contextlib.contextmanager
+    def single(
+        b: Lowering,
+        op: ops.Pipeline,
+        role: Role,
+        slots: int,
+        dtype: DType | None = None,
+        together: Sequence[Cell] = (),
+    ) -> Iterator[Staging]:
+        """The same for one operand, whose tiles may hold another `dtype` than its source.
+
+        `together` has the steps between the cells that a warp reads at once, if those are not the
+        same 16 bytes of eight neighbouring rows.
+        """
+        stage = op.a if role is Role.A else op.b
+        source, dtype = b.window(stage.source), dtype or stage.memory.dtype
+        order = -1 if source.contiguous_axis == 0 else 1
+        lines, pitch = (stage.rows, stage.cols)[::order]
+        rows_and_cols = [step[::order] for step in together] or [(1, 0), (2, 0), (4, 0)]
+        distances = [row * pitch + col for row, col in rows_and_cols if row < lines]
+        swizzle = Swizzle.spreading(distances, dtype.itemsize)
+        # An opaque load knows no swizzle. One more step of padding spreads the banks.
         specs = [b.spec(inner) for inner in walk.walk(op.body) if isinstance(inner, ops.BlockMma)]
-        with contextlib.ExitStack() as stack:
-            pair = []
-            for role, stage, advances in ((Role.A, op.a, 1), (Role.B, op.b, 0)):
-                source, dtype = b.window(stage.source), stage.memory.dtype
-                lines, pitch = (
-                    (stage.cols, stage.rows)
-                    if source.contiguous_axis == 0
-                    else (stage.rows, stage.cols)
-                )
-                swizzle = Swizzle.for_rows(pitch, dtype.itemsize)
-                if swizzle and lines * pitch < swizzle.period:  # it would be padded to one
-                    swizzle = None
-                # An opaque load knows no swizzle. One more step of padding spreads the banks.
-                for hidden in {spec.layout(role).opaque for spec in specs}:
-                    if hidden:
-                        swizzle, pitch = None, opaque.pitch(hidden, pitch + 1)
-                unit = swizzle.period if swizzle else 32
-                size = cdiv(lines * pitch, unit) * unit
-                memory = stack.enter_context(
-                    b.scratch(f"{role}_tiles", dtype, size * slots, swizzle)
-                )
-                pair.append(Staging(stage, source, advances, memory, pitch, size))
-            yield pair[0], pair[1]
+        hiding = [x for x in {spec.layout(role).opaque for spec in specs} if x]
+        for hidden in hiding:
+            swizzle, pitch = None, opaque.pitch(hidden, pitch + 1)
+        if not hiding and pitch & pitch - 1:
+            swizzle, pitch = None, pitch + (pitch * dtype.itemsize % 32 == 0) * 16 // dtype.itemsize
+        unit = swizzle.period if swizzle else 32
+        size = cdiv(lines * pitch, unit) * unit
+        with b.scratch(f"{role}_tiles", dtype, size * slots, swizzle) as memory:
+            yield Staging(stage, source, int(role is Role.A), memory, pitch, size)
 
     def tile(self, b: Lowering, slot: Scalar) -> Window:
         rows, cols = self.stage.rows, self.stage.cols
         strides = (1, self.pitch) if self.source.contiguous_axis == 0 else (self.pitch, 1)
         return Window.of(b, self.memory, (rows, cols), strides, slot * self.size)
 
-    def pieces(self, b: Lowering, k: Scalar, slot: Scalar) -> Iterator[Piece]:
+    def pieces(
+        self, b: Lowering, k: Scalar, slot: Scalar, width: int | None = None, down: Down = _down
+    ) -> Iterator[Piece]:
         """This thread's share of copying the tile at depth `k` to `slot`."""
         source = self.source.shifted(*((0, k) if self.advances else (k, 0)))
-        tile, rows, cols = self.tile(b, slot), self.stage.rows, self.stage.cols
+        tile, rows, cols, order = self.tile(b, slot), self.stage.rows, self.stage.cols, 1
         if source.contiguous_axis == 0:
-            source, tile, rows, cols = source.T, tile.T, cols, rows
-        width = 1
-        if source.contiguous_axis == 1:
-            widths = (b.aligned_width(source.memory, source.at(row, 0)) for row in (0, 1))
-            width = math.gcd(cols, *widths)
+            source, tile, rows, cols, order = source.T, tile.T, cols, rows, -1
+        width = width or access_width(b, self.stage, self.source)
         across, threads = cols // width, b.warps * b.target.lanes
         for first in range(0, rows * across, threads):
-            if threads % across == 0:  # spelt so that the pieces differ by a constant
-                row, col = b.thread_id // across + first // across, b.thread_id % across * width
-            else:
-                row, col = (b.thread_id + first) // across, (b.thread_id + first) % across * width
-            mine, inside, count = row < rows, source.holds(row, None), source.shape[1] - col
-            yield Piece(source.at(row, col), tile.at(row, col), width, mine, inside & mine, count)
+            # If it can, it spells them so that they differ by a constant number of rows.
+            lower, rest = (first // across, 0) if threads % across == 0 else (0, first)
+            top, col = (b.thread_id + rest) // across, (b.thread_id + rest) % across * width
+            row, at = top + lower, down(b, source.at(top, col), source.strides[0], lower)
+            mine, count = row < rows, source.shape[1] - col
+            inside = source.holds(row, None) & mine
+            yield Piece(at, tile.at(row, col), width, mine, inside, count, (row, col)[::order])
 
     def fetch(self, b: Lowering, k: Scalar, slot: Scalar) -> list[Fetched]:
         """Loads this thread's share of a tile into registers."""
         return [
             (to, b.load(self.source.memory, at, width, inside, 0, count), mine)
-            for at, to, width, mine, inside, count in self.pieces(b, k, slot)
+            for at, to, width, mine, inside, count, _ in self.pieces(b, k, slot)
         ]
 
     def copy(self, b: Lowering, k: Scalar, slot: Scalar) -> None:
         """Copies a tile by plain loads and stores, with all the loads in flight together."""
         for to, value, mine in self.fetch(b, k, slot):
             b.store(self.memory, to, value, mine)
+
+
+def access_width(b: Lowering, stage: ops.Stage, source: Window) -> int:
+    """How many neighbouring cells of any tile of `source` one access can read."""
+    if source.contiguous_axis is None:
+        return 1
+    source, cols = (source, stage.cols) if source.contiguous_axis else (source.T, stage.rows)
+    return math.gcd(cols, *(b.aligned_width(source.memory, source.at(row, 0)) for row in (0, 1)))
 
 
 def pipeline_depth(b: Lowering, op: ops.Pipeline) -> Expr:
@@ -175,7 +205,13 @@ def pipeline(b: Lowering, op: ops.Pipeline) -> None:
         b.barrier()
 
 
-def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
+def block_mma(
+    b: Lowering,
+    op: ops.BlockMma,
+    spec: MmaSpec,
+    load: Callable[[Home, Window], bool] | None = None,
+) -> None:
+    """`load` is offered each operand without scales, and says whether it has filled it."""
     home = b.home(op.acc)
     assert isinstance(home, Registers)
     tiling = b.block_tiling(op, spec.layout(Role.ACC))
@@ -193,7 +229,7 @@ def block_mma(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> None:
             operand = b.temporary(role, shape[0], shape[1], dtype, wanted)
             if factors:
                 scaling.load(b, operand, view, factors, k)
-            else:
+            elif not (load and load(operand, view)):
                 b.load_fragment(operand, view, b.expr(0, dtype))
             return operand
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,21 @@ class Swizzle:
         chunks = min(row_bytes, _BANK_BYTES) // _CHUNK_BYTES
         shift = (max(row_bytes, _BANK_BYTES) // _CHUNK_BYTES).bit_length() - 1
         return Swizzle(shift, (chunks - 1) * chunk)
+
+    @staticmethod
+    def spreading(distances: Iterable[int], itemsize: int) -> Swizzle | None:
+        """One that puts in different banks the elements whose offsets differ by sums of these.
+
+        Each is a power of two. One that comes round to the same bank takes a step that is free.
+        """
+        steps = sorted({distance * itemsize for distance in distances})
+        free = [step for step in (16, 32, 64) if step not in steps]
+        masks: dict[int, int] = {}
+        for far, near in zip((step for step in steps if step >= _BANK_BYTES), free):
+            shift = far.bit_length() - near.bit_length()
+            masks[shift] = masks.get(shift, 0) | near // itemsize
+        terms = [Swizzle(shift, mask) for shift, mask in masks.items()]
+        return Swizzle(terms[0].shift, terms[0].mask, tuple(terms[1:])) if terms else None
 
     @property
     def chunk(self) -> int:

@@ -21,7 +21,16 @@ from coopmat.sdk import (
     fragments,
     hookimpl,
 )
-from coopmat_cuda_ptx import emitter, pipeline, ptxas, schedules, table, transport, widening
+from coopmat_cuda_ptx import (
+    emitter,
+    intrinsics,
+    pipeline,
+    ptxas,
+    schedules,
+    table,
+    transport,
+    widening,
+)
 from coopmat_cuda_ptx.architectures import Architecture
 from coopmat_cuda_ptx.hopper import roles
 from coopmat_cuda_ptx.hopper import rows as hopper_rows
@@ -58,7 +67,9 @@ class Backend:
 
     @hookimpl
     def coopmat_matmul_schedule(self, target: cm.Target, problem: MatmulProblem) -> Schedule:
-        own = target.group_mma and hopper_schedules.matmul_schedule(target, problem)
+        own = schedules.thin_schedule(target, problem) if self.has_async_copy else None
+        if not own and target.group_mma:
+            own = hopper_schedules.matmul_schedule(target, problem)
         return own or schedules.matmul_schedule(target, problem, self.has_async_copy)
 
     @hookimpl
@@ -119,7 +130,7 @@ class Backend:
 
     @hookimpl
     def coopmat_simulate_intrinsic(self, name: str, args: Sequence[Any]) -> Sequence[Any] | None:
-        return widening.simulate(*args) if name == widening.TIMES_256 else None
+        return [intrinsics.SIMULATED[name](*args)] if name in intrinsics.SIMULATED else None
 
     @hookimpl
     def coopmat_load(self, lowering: Lowering, fragment: Registers, view: ir.Window) -> bool | None:
@@ -144,9 +155,9 @@ class Backend:
     @hookimpl
     def coopmat_pipeline(self, lowering: Lowering, op: ir.ops.Pipeline) -> bool | None:
         stages = pipeline.stage_count(lowering, op)
-        if not self.has_async_copy or stages == 1:
+        if stages == 1:
             return None
-        pipeline.multi_stage(lowering, op, stages)
+        pipeline.multi_stage(lowering, op, stages, self.has_async_copy)
         return True
 
     @hookimpl

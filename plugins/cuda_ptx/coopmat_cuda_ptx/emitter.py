@@ -11,8 +11,8 @@ from coopmat_cuda_ptx import arithmetic, instructions
 from coopmat_cuda_ptx.architectures import Architecture
 from coopmat_cuda_ptx.hopper.launch import MAP_BYTES, Recipe
 from coopmat_cuda_ptx.hopper.ptx import Operands
+from coopmat_cuda_ptx.intrinsics import ROWS_DOWN
 from coopmat_cuda_ptx.names import entry_name, identifier
-from coopmat_cuda_ptx.widening import TIMES_256
 from coopmat_cuda_ptx.writer import Writer, braces, is_packed, register_type, type_name
 
 _ALL_LANES = "0xffffffff"
@@ -51,6 +51,7 @@ class _Emitter:
         self.recipe = Recipe.of(last.name) if isinstance(last, ops.Intrinsic) else None
         self.bases: dict[int, str] = {}  # the address of each global memory
         self.sums: dict[int, tuple[ir.Operand, int]] = {}  # values that are another plus a constant
+        self.steps: dict[int, tuple[ir.Operand, ...]] = {}  # see `intrinsics.rows_down`
         self.ends: list[tuple[int, sdk.Location | None]] = []  # for `sdk.origins`
         self.loops: list[dict[str, str]] = []  # where each kind of jump goes
         if shared_bytes:
@@ -144,10 +145,15 @@ class _Emitter:
         if memory.space == "shared":
             register = w.result("mad.lo.s32", self.word(rest), size, self.shared_base)
             return register, constant * size + self.shared[memory]
-        opcode = "mad.wide.s32" if rest.dtype.bits == 32 else "mad.lo.s64"
-        return w.result(
-            opcode, w.operand(rest), size, self.bases[memory.id], kind="b64"
-        ), constant * size
+        base, more = self.bases[memory.id], 0
+        if step := self.steps.get(getattr(rest, "id", -1)):
+            (base, more), rest = self.address(memory, step[0]), step[1]
+            size *= int(w.operand(step[2]))
+        # ptxas makes one instruction of these two, where it makes two of a mad.wide.
+        opcode = "mul.wide.s32" if rest.dtype.bits == 32 else "mul.lo.s64"
+        offset_bytes = w.result(opcode, w.operand(rest), size, kind="b64")
+        address = w.result("add.s64", base, offset_bytes, kind="b64")
+        return address, constant * memory.dtype.itemsize + more
 
     def at(self, memory: ir.Memory, offset: ir.Operand) -> str:
         register, displacement = self.address(memory, offset)
@@ -255,16 +261,15 @@ class _Emitter:
         instructions.mma(self.w, op, spec)
 
     def _intrinsic(self, op: ops.Intrinsic) -> None:
-        w = self.w
-        if self.recipe and op.name != TIMES_256:
+        if op.name != ROWS_DOWN:
             self._lines(op)
             return
-        factor = w.registers(ir.const(256, cm.f16))[0]
-        for to, halves in zip(w.new(op.outs[0]), w.registers(op.args[0])):
-            w("mul.rn.f16x2", to, halves, factor)
+        (out,), (offset, stride, rows) = op.outs, map(self.w.operand, op.args)
+        self.w(f"mad.lo.{type_name(out.dtype)}", *self.w.new(out), stride, rows, offset)
+        self.steps[out.id] = op.args
 
     def _lines(self, op: ops.Intrinsic) -> None:
-        """An intrinsic that `hopper.ptx` has made."""
+        """An intrinsic that is named by its PTX."""
         w = self.w
         fields = [w.new(out) for out in op.outs]
         fields += [w.registers(x) if x.width > 1 else w.operands(x) for x in op.args]

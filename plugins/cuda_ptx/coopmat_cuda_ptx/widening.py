@@ -1,20 +1,19 @@
-"""fp8 to f16, two cells at a time, for the chips that must multiply fp8 as f16."""
+"""fp8 and fp4 to the 16-bit types that the chip must multiply them as, two cells at a time."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering, Registers
+from coopmat_cuda_ptx.intrinsics import spread, times
 
-TIMES_256 = "f16_times_256"  # the one piece of f16 arithmetic that this needs
+_FP8 = (cm.e4m3, cm.e5m2)
 
 
 def applies(home: Registers, dtype: cm.DType) -> bool:
-    narrow = home.fragment.dtype in (cm.e4m3, cm.e5m2)
+    narrow = home.fragment.dtype in _FP8
     return narrow and dtype is cm.f16 and home.tiling.atom.elements_per_lane % 2 == 0
 
 
@@ -24,11 +23,31 @@ def widened(b: Lowering, home: Registers) -> Registers:
     copy = b.temporary(source.role, source.rows, source.cols, cm.f16, home.tiling)
     assert isinstance(copy, Registers)
     for corner, variable in home.atoms.items():
-        b.write(copy.atoms[corner], _to_f16(b, b.read(variable)))
+        b.write(copy.atoms[corner], _from_fp8(b, b.read(variable)))
     return copy
 
 
-def _to_f16(b: Lowering, cells: ir.Expr) -> ir.Expr:
+class Widening(NamedTuple):
+    """From a run of cells as they are stored, and their scale if they have one, to `dtype`."""
+
+    dtype: cm.DType  # f16 or bf16
+    in_pairs: bool  # whether the run is given as bytes that each hold two e2m1
+
+    def __call__(self, b: Lowering, run: ir.Expr, scale: ir.Expr | None = None) -> ir.Expr:
+        cells = _from_fp4(b, run, self.dtype) if self.in_pairs else _from_fp8(b, run)
+        if scale is None:
+            return cells.to(self.dtype)
+        exact = (scale.dtype, self.dtype) == (cm.e8m0, cm.bf16) or self.dtype.holds(scale.dtype)
+        if cells.dtype is not self.dtype or not exact:
+            return (cells.to(cm.f32) * scale.to(cm.f32)).to(self.dtype)
+        twice = b.pick([scale if scale.dtype in _FP8 else scale.to(cm.f32)] * 2)
+        return times(b, cells, _from_fp8(b, twice).to(self.dtype))
+
+
+def _from_fp8(b: Lowering, cells: ir.Expr) -> ir.Expr:
+    """As f16 if they are an even number of fp8. Otherwise as they are."""
+    if cells.dtype not in _FP8 or cells.width % 2:
+        return cells
     codes, count = cells.bitcast(cm.u8), cells.width
     # Each code becomes the high byte of a half. e5m2 is just that: f16 cut short.
     high = b.pick([codes, b.expr(0, cm.u8)], [i // 2 if i % 2 else count for i in range(2 * count)])
@@ -39,10 +58,20 @@ def _to_f16(b: Lowering, cells: ir.Expr) -> ir.Expr:
     words = high.bitcast(cm.u32)
     size = words >> 1 & 0x3F80_3F80
     small = (size | (size + 0x0080_0080) & 0x4000_4000 | words & 0x8000_8000).bitcast(cm.f16)
-    result = b.value(cm.f16, count)
-    b.emit(ir.ops.Intrinsic, (result,), TIMES_256, (small.operand,))
-    return b.expr(result)
+    return times(b, small, b.expr(256, cm.f16, 2))
 
 
-def simulate(cells: Any) -> list[Any]:
-    return [cells * np.float16(256)]
+def _from_fp4(b: Lowering, pairs: ir.Expr, dtype: cm.DType) -> ir.Expr:
+    """With its exponent at the bottom of the wider one, a code is a tiny multiple of its value."""
+    halves, words = [], pairs.bitcast(cm.u32)
+    for word in (words[i] for i in range(words.width)):
+        if dtype is cm.f16:  # all four bits go to the high byte
+            even = word << 4 & 0x8080_8080 | word << 1 & 0x0E0E_0E0E
+            odd = word & 0x8080_8080 | word >> 3 & 0x0E0E_0E0E
+            codes = [x.bitcast(cm.u8) for x in (even, odd)]
+            both = (b.pick(codes, [i, i, 4 + i, 4 + i]).bitcast(cm.u32) for i in range(4))
+            halves += [x & 0xFF00_FF00 for x in both]
+        else:  # one multiplication makes a copy for the sign and another for the rest
+            even, odd = word & 0x0F0F_0F0F, word >> 4 & 0x0F0F_0F0F
+            halves += [spread(b, even, odd, i) * 0x1040 & 0x81C0_81C0 for i in range(4)]
+    return times(b, b.pick(halves).bitcast(dtype), b.expr(2.0 ** (dtype.bias - 1), dtype, 2))

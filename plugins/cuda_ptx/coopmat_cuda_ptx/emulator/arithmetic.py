@@ -9,6 +9,7 @@ import numpy as np
 
 from coopmat.ir.fused import fma
 from coopmat_cuda_ptx.emulator import floats
+from coopmat_cuda_ptx.emulator.conversions import FORMATS, decode, encode
 from coopmat_cuda_ptx.emulator.decoder import Action, Decoder, Instruction, Machine
 from coopmat_cuda_ptx.emulator.scalars import BITS, FLOATS, INTEGERS, SIGNED, TYPES, WORDS, Array
 
@@ -69,6 +70,9 @@ def _numeric(it: Instruction) -> Action:
     if it.name == "mul" and it.take("f16x2"):
         it.take("rn")
         return it.compute(_multiply_halves, "f16x2", "f16x2", "f16x2")
+    if it.name == "fma" and it.take("bf16x2"):
+        it.need("rn")
+        return it.compute(_multiply_add_bfloats, *["bf16x2"] * 4)
     type_ = it.need(*INTEGERS, *FLOATS)
     if type_ in FLOATS:
         return _float(it, type_)
@@ -83,6 +87,12 @@ def _numeric(it: Instruction) -> Action:
 def _multiply_halves(a: Array, b: Array) -> Array:
     x, y = (np.ascontiguousarray(pairs)[..., None].view(np.float16) for pairs in (a, b))
     return np.asarray(x * y).view(np.uint32)[..., 0]
+
+
+def _multiply_add_bfloats(*pairs: Array) -> Array:
+    """In f64, which is exact unless the terms lie more than 2**36 apart."""
+    a, b, c = (decode(np.ascontiguousarray(x)[..., None].view(np.uint16), "bf16") for x in pairs)
+    return encode(floats.rounded(a * b + c, FORMATS["bf16"], "rn"), "bf16").view(np.uint32)[..., 0]
 
 
 def _float(it: Instruction, type_: str) -> Action:
