@@ -92,6 +92,8 @@ def error_bound(
     if target is not None and spec is None:
         spec = table.choose_mma(*types.operands, types.acc, Shape(64, 64, 64))
         numerics = numerics or (None if spec else Numerics())  # no row means plain multiply-adds
+        # Where a block's product may take either, a group's instruction keeps no more bits.
+        spec = next(iter(table.group_rows(*types.operands, types.acc)), spec)
     if spec:
         operands, acc = (spec.a, spec.b), spec.acc
     else:

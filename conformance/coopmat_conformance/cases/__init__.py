@@ -8,6 +8,7 @@ from coopmat_conformance.cases import (
     arithmetic,
     atomics,
     attention,
+    blocks,
     control,
     conversions,
     fragments,
@@ -24,7 +25,7 @@ from coopmat_conformance.cases import (
 # The simplest first: a plugin that fails these will fail the rest for the same reason.
 FAMILIES = (
     *(memory, arithmetic, conversions, control, threads, atomics, functions),
-    *(rows, manual, fragments, matmul, tiles, attention, quantized),
+    *(rows, manual, fragments, matmul, tiles, blocks, attention, quantized),
 )
 
 

@@ -71,9 +71,12 @@ def apply(
     last: Sequence[Expr],
     storing: bool = False,
 ) -> Atoms:
-    """`function` of each cell. Cells past `last` pose as it, so that indexing by them is safe."""
+    """`function` of each cell of the atoms given, or of all the tiling's if there are none.
+
+    Cells past `last` pose as it, so that indexing by them is safe.
+    """
     positions, results = Positions(b, tiling), {}
-    for corner in tiling.corners():
+    for corner in given[0] if given else tiling.corners():
         cells = []
         for element in range(tiling.atom.elements_per_lane):
             at = positions.of(corner, element)

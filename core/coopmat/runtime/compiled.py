@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from coopmat import ir
+from coopmat import ir, plugin
 from coopmat.compiler.lowering import Lowered, lower
 from coopmat.errors import UnsupportedError
 from coopmat.lock import MadeOnce
@@ -44,6 +44,8 @@ class Binary:
 
 
 class Compiled:
+    """A kernel for one target, as `compile` gives it. Its `ir` is the kernel as it was written."""
+
     def __init__(self, kernel: ir.Kernel, backend: Backend, stages: int | None) -> None:
         self.ir = kernel  # as the user wrote it, with fragments
         self.backend = backend
@@ -52,6 +54,10 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"<Compiled {self.ir.name} for {self.target}>"
+
+    def for_target(self, name: str) -> Compiled:
+        """The same trace, compiled for another target that has all that it names."""
+        return Compiled(self.ir, plugin.backend(name), self.stages)
 
     @MadeOnce
     def lowered(self) -> ir.Kernel:
@@ -65,6 +71,7 @@ class Compiled:
 
     @property
     def shared_bytes(self) -> int:
+        """The shared memory that one block uses."""
         return int(self._emitted[0]["shared_bytes"])
 
     @property
@@ -81,6 +88,7 @@ class Compiled:
 
     @property
     def report(self) -> Report:
+        """Registers, spills and counts of instructions. Printing it gives a summary."""
         figures = self._assembled[0] if self._assembled else {}
         return Report(**figures | {"shared_bytes": self.shared_bytes, "notes": self.notes})
 

@@ -61,7 +61,7 @@ class Architecture:
 
     @property
     def has_wgmma(self) -> bool:
-        return False
+        return self.table == "sm_90a" and self.family is None
 
     @property
     def ptx_target(self) -> str:

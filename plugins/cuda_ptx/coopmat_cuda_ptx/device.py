@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import gc
 import re
 import sys
+import warnings
 from typing import Any, ClassVar
 
 import coopmat as cm
 from coopmat.sdk import Accelerator, Parameters, Program
 from coopmat_cuda_ptx.architectures import LISTED
-from coopmat_cuda_ptx.drivers import Driver, Image, arrays, bindings, ordering, streams
+from coopmat_cuda_ptx.drivers import (
+    Driver,
+    Image,
+    arrays,
+    aside,
+    bindings,
+    mapped,
+    ordering,
+    streams,
+)
+from coopmat_cuda_ptx.hopper import check, fallback
+from coopmat_cuda_ptx.hopper.launch import Recipe
 from coopmat_cuda_ptx.names import entry_name
 
 _DLPACK_CUDA = 2
@@ -40,6 +53,10 @@ class Gpu(Accelerator):
                 f"{name} ({driver.model}) is {plain}, which coopmat cannot compile for",
                 hint="Matrix units came with sm_70. Use device='cpu'.",
             ) from None
+        self._wgmma_works: bool | None = None  # until its first use
+        self._on_trial = False
+        if self.target.group_mma and not isinstance(driver, bindings.Bindings):
+            self.target = cm.target(fallback.TARGET)  # PyCUDA has no tensor maps
 
     def restricted(self, family: str) -> Gpu:
         """The same GPU and memory, compiling with only that family of matrix instructions."""
@@ -57,13 +74,42 @@ class Gpu(Accelerator):
                 f"and a block on {self.name} has {self.driver.shared_limit:,}",
                 hint="Use smaller tiles or fewer stages.",
             )
-        kernel = compiled.ir
-        ptx = compiled.source.encode() + b"\0"
-        return self.driver.load(
-            Image(
-                ptx, entry_name(kernel), Parameters(kernel), kernel.threads, compiled.shared_bytes
-            )
-        )
+        kernel, recipe = compiled.ir, Recipe.of(compiled.source)
+        source = check.impatient(compiled.source) if self._on_trial else compiled.source
+        sizes = (recipe or kernel).threads, compiled.shared_bytes
+        image = Image(source.encode() + b"\0", entry_name(kernel), Parameters(kernel), *sizes)
+        if recipe is None:
+            return self.driver.load(image)
+        plain = fallback.plain_program(self, compiled)
+        if isinstance(self.driver, bindings.Bindings) and self._trusts_wgmma(self.driver):
+            program = mapped.Mapped(self.driver, image, recipe, plain)
+            if program.can_run:
+                return program
+            if self._on_trial:
+                raise cm.DeviceError("the driver gave the kernel fewer registers than it asked for")
+        return plain()
+
+    def _trusts_wgmma(self, driver: bindings.Bindings) -> bool:
+        if self._wgmma_works is None:
+            trial = copy.copy(self)
+            trial._on_trial = trial._wgmma_works = True
+            try:
+                with aside.stream(driver) as own:
+                    cause = check.failure(
+                        trial, own, functools.partial(aside.mirrored, driver, own)
+                    )
+            except cm.DeviceError as error:
+                cause = error.cause
+            self._wgmma_works = cause is None
+            if cause:
+                self.target = cm.target(fallback.TARGET)
+                warnings.warn(
+                    f"{self.name} ({self.description}) failed its check of wgmma and TMA, so it "
+                    f"uses mma.sync, which is slower: {cause}. Please report this.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return self._wgmma_works
 
     def allocate(self, size: int) -> tuple[int, object]:
         size = min(size, sys.maxsize)  # so that the driver is what refuses it, whatever its size

@@ -100,11 +100,9 @@ def count(sass: str) -> tuple[dict[str, int], dict[str, int]]:
                 loops.append(names[starts[label[0]] :])
 
     def rank(loop: list[str]) -> tuple[int, int, int]:
-        return (
-            sum(name.endswith("MMA") for name in loop),
-            sum(name.endswith("FMA") for name in loop) > 16,
-            -len(loop),
-        )
+        products = sum(name.endswith("MMA") for name in loop)
+        plain = not products and sum(name.endswith("FMA") for name in loop) > 16
+        return products, plain, -len(loop)
 
     main = max((loop for loop in loops if len(loop) > 1), key=rank, default=[])
     return dict(collections.Counter(names).most_common()), dict(

@@ -15,7 +15,7 @@ from coopmat_cuda_ptx.instructions import matrix_move
 
 def reason_to_leave_out(form):
     if form["family"] == "wgmma":
-        return "it belongs to a warp group, not to a warp"
+        return "it belongs to a warp group, so it is in `group_mma`"
     if form["family"] in ("ldmatrix", "stmatrix"):
         return None if form["type"] == "b16" else "8x8 moves of 16-bit pairs carry bytes as well"
     if form["c"] != form["d"]:

@@ -12,6 +12,11 @@ from coopmat import ir
 from coopmat.sdk import CheckingDevice, Grid, Launch, Program, Region, shared_cell
 from coopmat_cuda_ptx import emitter
 from coopmat_cuda_ptx.emulator.program import load_ptx
+from coopmat_cuda_ptx.emulator.tensor_maps import encode_tensor_map
+from coopmat_cuda_ptx.hopper import fallback
+from coopmat_cuda_ptx.hopper.launch import Recipe, Start, addressed
+
+_RESIDENT = 132  # blocks of a persistent grid, as on an H100
 
 
 class Emulator(CheckingDevice):
@@ -27,11 +32,9 @@ class Emulator(CheckingDevice):
     def load(self, compiled: cm.Compiled) -> Program:
         self.admit(compiled)
         (entry,) = load_ptx(compiled.source).values()
-        params, block, shared_bytes = (
-            compiled.ir.params,
-            [compiled.ir.threads],
-            compiled.shared_bytes,
-        )
+        params, recipe = compiled.ir.params, Recipe.of(compiled.source)
+        block = [(recipe or compiled.ir).threads], compiled.shared_bytes
+        plain = fallback.plain_program(self, compiled)
 
         backend: Any = compiled.backend.implementation
         bind = self.binder(compiled.ir)
@@ -41,6 +44,14 @@ class Emulator(CheckingDevice):
         names = {"shared_memory": lambda at: shared_cell(compiled.lowered.shared_layout()[0], at)}
 
         def run(arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
+            start = (
+                recipe.start(addressed(arguments), grid, _RESIDENT)
+                if recipe
+                else Start(grid, 1, ())
+            )
+            if start is None:
+                plain()(arguments, grid, stream)
+                return
             values, regions = [], [x for x in bind(arguments) if isinstance(x, Region)]
             for param, argument in zip(params, arguments):
                 if isinstance(param, ir.Memory):
@@ -49,6 +60,8 @@ class Emulator(CheckingDevice):
                     with np.errstate(over="ignore"):
                         values.append(np.array(argument, param.value.dtype.numpy).tobytes())
             launch = Launch(regions, self.target, self.bit_exact, origin, names)
-            entry.launch(entry.pack(values), grid, block, shared_bytes, regions, launch)
+            values += [encode_tensor_map(*x[:-1], swizzle=x.swizzle) for x in start.maps]
+            cluster = start.cluster, 1, 1
+            entry.launch(entry.pack(values), start.grid, *block, regions, launch, cluster=cluster)
 
         return run

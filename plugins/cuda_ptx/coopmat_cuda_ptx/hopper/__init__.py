@@ -1,10 +1,11 @@
 """`cm.pipeline` and `cm.block_mma` on sm_90a: TMA fills a ring of stages that `wgmma` reads.
 
-survey.py     whether a kernel can take this path, and what its producer must compute
-roles.py      the kernel as consumer warps, which are the user's, and one producer warp
+roles.py      the kernel as consumer warps, which are the user's, and a producer warp
+survey.py     what the producer must compute, and what blocks can share
 ring.py       the stages, and the barriers that hand them back and forth
-loads.py      the producer's copies         products.py   the consumers' `wgmma`
-stores.py     results, out by TMA           panels.py     a tile's layout in shared memory
+loads.py      the producer's side of a pipeline; steps.py is the consumers'
+products.py   one product as `wgmma`; panels.py lays its tiles out in shared memory
+stores.py     results, out by TMA; maps.py gives a view's tensor map and coordinates
 launch.py     tensor maps, grid and cluster for one launch
 check.py      a device's first use
 """

@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from coopmat import Array
 from coopmat.sdk import NARROW_LIMIT, Grid
 
 PREFIX = "// launch "
@@ -21,6 +22,11 @@ _STRIDE_LIMIT = 1 << 40
 UNSIGNED = {1: 0, 2: 1, 4: 2}
 ROUNDED_TO_TF32 = 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
+
+
+def addressed(arguments: Sequence[Any]) -> list[Any]:
+    """A launch's arguments as recipes take them, with an address for each array."""
+    return [x.base if type(x) is Array else x for x in arguments]
 
 
 class TensorMap(NamedTuple):
@@ -57,7 +63,7 @@ class MapRecipe(NamedTuple):
         row_bytes = -(-extents[0] * self.itemsize // 16) * 16
         return TensorMap(
             self.data_type,
-            arguments[self.array].base,
+            arguments[self.array],
             tuple(extents),
             tuple(stride or row_bytes for stride in strides),
             (*self.box, *[1] * (len(extents) - 2)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops
@@ -17,10 +19,11 @@ _BOTH_BLOCKS = 0b11
 class Feed:
     """Fills the stages of one operand. If it is `shared`, each block of a pair fetches half."""
 
-    def __init__(self, ring: Ring, which: int, maps: Maps, shared: bool, rounds: bool) -> None:
+    def __init__(self, ring: Ring, which: int, maps: Maps, shared: bool) -> None:
         self.b, self.ring, self.operand = ring.b, ring, ring.operands[which]
         self.memory, self.address = ring.memories[which], ring.addresses[which]
         panels, mapped = self.operand.panels, self.operand.mapped
+        rounds = panels.dtype is cm.f32  # to tf32, where `wgmma` would only cut it short
         if rounds and not all(mapped.origin.to_edge):
             raise Declined("only TMA rounds f32 to tf32, and it cannot stop at a slice's end")
         self.shared = shared and (panels.count % 2 == 0 or panels.lines % 16 == 0)
@@ -48,13 +51,13 @@ class Feed:
         source = source if operand.mapped.inner else source.T
         width = 16 // panels.dtype.itemsize
         start = self.ring.slot.to(b.index) * panels.size
-        with b.loop(b.lane_id, panels.size // width, 32) as piece:
-            b.stop_hoisting()  # the producer has few registers
+        with b.loop(b.lane_id * width, panels.size, 32 * width) as cell:
+            b.stop_hoisting()
+            row, to = cell // panels.width, b.physical(self.memory, start + cell)
             line, along = (
-                piece // (panels.length // width),
-                piece % (panels.length // width) * width,
+                row % panels.lines,
+                row // panels.lines * panels.width + cell % panels.width,
             )
-            to = b.physical(self.memory, start + panels.offset(line, along))
             masks = b.masks(source.holds(line, None), source.shape[1] - along, width)
             at = source.at(line, along)
             b.emit(ops.CopyAsync, self.memory, to, source.memory, at, width, *masks)
@@ -75,7 +78,7 @@ class Feed:
             text += ".mbarrier::complete_tx::bytes" + ".multicast::cluster" * to_both
             text += f" [{{0}}], [{{1}}, {ptx.vector(4, len(corner))}], [{{2}}]" + ", {3}" * to_both
             at = corner[0] + along, corner[1] + line, *corner[2:]
-            given = to, self.map, self.ring.full(slot), _BOTH_BLOCKS, *at
+            given = to, self.map, self.ring.full(slot), b.expr(_BOTH_BLOCKS), *at
             ptx.do(b, text, *given, changes=[self.memory])
 
         def half() -> None:
@@ -89,21 +92,28 @@ class Feed:
         b.branch((cluster.size > 1) & self.shared, half, whole)
 
 
-def produce(b: Lowering, op: ops.Pipeline, ring: Ring, feeds: list[Feed]) -> None:
-    corners = [feed.operand.mapped.corner(b) for feed in feeds]
+def produce(b: Lowering, op: ops.Pipeline, rings: list[list[Feed]]) -> None:
+    """`rings` has the feeds of each."""
+    corners = {feed: feed.operand.mapped.corner(b) for feeds in rings for feed in feeds}
     with b.loop(0, blocks.pipeline_depth(b, op), op.a.cols) as k:
-        ring.wait_until_empty()
-        cuts = [feed.is_cut(k) for feed in feeds]
-        for feed, cut in zip(feeds, cuts):
-            b.branch(cut, lambda feed=feed: feed.copy(k))  # type: ignore[misc]
-
-        def start() -> None:
-            sizes = [b.select(cut, 0, x.operand.panels.bytes) for x, cut in zip(feeds, cuts)]
-            expect = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1}"
-            ptx.do(b, expect, ring.full(ring.slot), (sizes[0] + sizes[1]).to(cm.i32))
-            for feed, corner, cut in zip(feeds, corners, cuts):
-                b.branch(~cut, lambda x=feed, at=corner: x.fetch(at, k))  # type: ignore[misc]
-
-        ptx.by_one_lane(b, start)
+        b.stop_hoisting()  # the producer has time to spare, but few registers
+        for feeds in rings:
+            _fill_stage(feeds[0].ring, {feed: corners[feed] for feed in feeds}, k)
         b.lower(op.body)
-        ring.advance()
+
+
+def _fill_stage(ring: Ring, corners: dict[Feed, list[ir.Expr]], k: ir.Expr) -> None:
+    b, cuts = ring.b, {feed: feed.is_cut(k) for feed in corners}
+
+    def start() -> None:
+        sizes = (b.select(cut, 0, feed.operand.panels.bytes) for feed, cut in cuts.items())
+        expect = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1}"
+        ptx.do(b, expect, ring.full(ring.slot), b.expr(sum(sizes), cm.i32))
+        for feed, cut in cuts.items():
+            b.branch(~cut, functools.partial(feed.fetch, corners[feed], k))
+
+    ring.wait_until_empty()
+    for feed, cut in cuts.items():
+        b.branch(cut, functools.partial(feed.copy, k))
+    ptx.by_one_lane(b, start)
+    ring.advance()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.sdk import Lowering, Swizzle
+from coopmat.sdk import Lowering, Swizzle, matrix_moves
 
 ALIGNMENT = 1024  # a swizzle acts on the address itself, and the widest repeats after this
 LEAST_ROW_BYTES = 32
@@ -58,6 +58,19 @@ class Panels:
     def offset(self, line: ir.Expr, along: ir.Expr) -> ir.Expr:
         """Of a cell, in elements and before the swizzle."""
         return (along // self.width * self.lines + line) * self.width + along % self.width
+
+    def store(
+        self,
+        b: Lowering,
+        memory: ir.Memory,
+        start: ir.Expr,
+        corner: tuple[ir.Scalar, int],
+        cells: ir.Expr,
+    ) -> None:
+        """A warp stores 16 lines of 32 bytes, which it holds as it would an A."""
+        line, along = corner[0] + b.lane_id % 16, b.lane_id // 16 * (16 // self.dtype.itemsize)
+        at = start + self.offset(line, b.expr(corner[1])) + along
+        matrix_moves.store_matrix(b, memory, at, cells, b.expr(True), False)
 
     def descriptor(self, along_k: bool, spread: int = 1) -> tuple[int, int]:
         """The low and high words of a matrix descriptor, but for the address in bits 0 to 13.

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import coopmat as cm
 from coopmat import Role, ir
 from coopmat.ir import ops
-from coopmat.sdk import Cell, Lowering, Registers, Tiling
+from coopmat.sdk import Lowering, Registers, Tiling
 from coopmat_cuda_ptx.hopper import ptx, rows
 from coopmat_cuda_ptx.hopper.maps import Declined
+from coopmat_cuda_ptx.hopper.panels import Panels
 from coopmat_cuda_ptx.hopper.ring import Operand
 from coopmat_cuda_ptx.layouts import quad_layout
 
@@ -30,9 +31,10 @@ def accumulator_tiling(fragment: ir.Fragment, warps: int) -> Tiling:
 
 
 class Staged(NamedTuple):
-    """An operand that is a pipeline's tile."""
+    """An operand in shared memory."""
 
-    operand: Operand
+    key: int  # the id of a stage's memory, or of a parked fragment
+    panels: Panels
     along_k: bool  # its lines run that way
 
     @staticmethod
@@ -48,13 +50,13 @@ class Staged(NamedTuple):
                 f"wgmma transposes only 16-bit types, and {stage.source.memory.name} "
                 "is not contiguous along k"
             )
-        return Staged(operand, along_k)
+        return Staged(view.memory.id, operand.panels, along_k)
 
 
 @dataclass(frozen=True)
 class Product:
     op: ops.BlockMma
-    a: Staged | None  # None for a fragment
+    a: Staged | None  # None for a fragment in registers
     b: Staged
     parts: dict[int, cm.MmaSpec]  # the instructions that lie side by side, by their first column
 
@@ -84,6 +86,17 @@ class Product:
             first += parts[first].n
         return Product(op, left, Staged.of(op.b, 0, operands), parts)
 
+    def parked(self) -> Product:
+        """The same, if its fragment were copied to shared memory before the loop."""
+        op = self.op
+        if not isinstance(op.a, ir.Fragment):
+            return self
+        return replace(self, a=Staged(op.a.id, Panels(*op.a.shape, op.dtypes[0]), True))
+
+    @property
+    def parks(self) -> bool:
+        return self.a is not None and isinstance(self.op.a, ir.Fragment)
+
     @property
     def promoted(self) -> bool:
         return _keeps_few_bits(self.parts[0])
@@ -103,8 +116,25 @@ def wait(b: Lowering, pending: int, changes: Sequence[ir.Variable] = ()) -> None
     ptx.do(b, f"wgmma.wait_group.sync.aligned {pending}", changes=changes)
 
 
+def in_descriptor(address: ir.Expr) -> ir.Expr:
+    """In a cluster, an address also has its block's rank, from bit 24 on."""
+    return (address & 0x3FFFF) >> 4
+
+
+def left_atoms(b: Lowering, product: Product) -> Registers:
+    """A fragment in the type and layout of the instruction's A."""
+    op, shape = product.op, cm.Shape(WARP_ROWS, 8, product.parts[0].k)
+    assert isinstance(op.a, ir.Fragment)
+    tiling = Tiling.covering(
+        quad_layout(Role.A, shape, op.dtypes[0].bits), *op.a.shape, (b.warps, 1)
+    )
+    held = b.converted(b.home(op.a), op.dtypes[0], tiling)
+    assert isinstance(held, Registers)
+    return held
+
+
 class Multiplier:
-    """Writes one product. `tiles` has the address of each tile, by the id of its memory."""
+    """Writes one product. `tiles` has each operand's address `in_descriptor`, by its key."""
 
     def __init__(
         self, b: Lowering, product: Product, tiles: dict[int, ir.Expr], warp: ir.Expr
@@ -114,13 +144,7 @@ class Multiplier:
         if not isinstance(home, Registers) or home.tiling != accumulator_tiling(op.acc, b.warps):
             raise Declined(f"another product has given {op.acc.name} its layout")
         self.acc, self.spread, self.step = home, home.tiling.grid[0], product.parts[0].k
-        self.left: dict[Cell, ir.Variable] = {}
-        if isinstance(op.a, ir.Fragment):
-            atom = quad_layout(Role.A, cm.Shape(WARP_ROWS, 8, self.step), op.dtypes[0].bits)
-            tiling = Tiling.covering(atom, *op.a.shape, (b.warps, 1))
-            held = b.converted(b.home(op.a), op.dtypes[0], tiling)
-            assert isinstance(held, Registers)
-            self.left = held.atoms
+        self.left = {} if product.a else left_atoms(b, product).atoms
 
     def start(self) -> None:
         """Starts one group of instructions. Nothing may touch the accumulator until it ends."""
@@ -133,11 +157,14 @@ class Multiplier:
                 self._instruction(spec, pairs, band, col, k, adds=k > 0 or not is_zero)
         ptx.do(b, "wgmma.commit_group.sync.aligned")
 
+    def finish(self) -> None:
+        wait(self.b, 0, list(self.acc.atoms.values()))
+
     def run(self) -> None:
         """The whole product, to its end."""
         if not self.product.promoted:
             self.start()
-            wait(self.b, 0, list(self.acc.atoms.values()))
+            self.finish()
             return
         depth = self.product.op.depth
         for first in range(0, depth, _PROMOTED_DEPTH):
@@ -146,6 +173,7 @@ class Multiplier:
 
     def _promote(self, spec: cm.MmaSpec, band: int, col: int, depths: range) -> None:
         b, part = self.b, self.b.variable("part", cm.f32, spec.n // 2)
+        b.write(part, 0)  # it is not read, but ptxas would keep its registers from the start
         ptx.do(b, "wgmma.fence.sync.aligned")
         for k in depths[:: self.step]:
             pairs = [(part, i) for i in range(0, part.width, 2)]
@@ -196,9 +224,9 @@ class Multiplier:
         ptx.do(b, f"{spec.instruction} {', '.join(parts)}", *given, reads=held, changes=[*changed])
 
     def _descriptor(self, staged: Staged, first: ir.Expr, k: int, spread: int = 1) -> ir.Expr:
-        b, panels, depth = self.b, staged.operand.panels, self.b.expr(k, cm.i32)
+        b, panels, depth = self.b, staged.panels, self.b.expr(k, cm.i32)
         offset = panels.offset(first, depth) if staged.along_k else panels.offset(depth, first)
         low, high = panels.descriptor(staged.along_k, spread)
         rest, constant = b.split(offset * panels.dtype.itemsize)
-        start = self.tiles[staged.operand.stage.memory.id] + (rest >> 4) + (constant // 16 + low)
+        start = self.tiles[staged.key] + (rest >> 4) + (constant // 16 + low)
         return b.pick([start, b.expr(high, cm.i32)]).bitcast(cm.u64)

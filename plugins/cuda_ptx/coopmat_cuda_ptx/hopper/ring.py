@@ -52,9 +52,7 @@ class Ring:
 
     def __init__(self, b: Lowering, operands: tuple[Operand, ...], stages: int, cluster: Cluster):
         self.b, self.operands, self.stages, self.cluster = b, operands, stages, cluster
-        self.memories = [
-            x.panels.reserve(b, f"{name}_tiles", stages) for name, x in zip("ab", operands)
-        ]
+        self.memories = [x.panels.reserve(b, f"{x.stage.memory.name}s", stages) for x in operands]
         self.addresses = [ptx.address(b, memory) for memory in self.memories]
         self._slot, self._phase = b.variable("stage", cm.i32), b.variable("phase", cm.i32)
         b.write(self._slot, 0)

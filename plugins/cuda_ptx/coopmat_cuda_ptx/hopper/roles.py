@@ -7,25 +7,38 @@ consumers, and fetches the next tile's operands while they store this one's resu
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops, walk
 from coopmat.sdk import Lowering, blocks
-from coopmat_cuda_ptx.hopper import loads, products, ptx, rows, stores, survey
+from coopmat_cuda_ptx.hopper import loads, ptx, rows, steps, stores, survey
 from coopmat_cuda_ptx.hopper.launch import Recipe
 from coopmat_cuda_ptx.hopper.maps import Declined, Maps, param_position
 from coopmat_cuda_ptx.hopper.panels import ALIGNMENT
-from coopmat_cuda_ptx.hopper.products import Multiplier, Product
+from coopmat_cuda_ptx.hopper.products import Product
 from coopmat_cuda_ptx.hopper.ring import Cluster, Operand, Ring
 
 _DEFAULT_STAGES = 4
 _GROUP_ROWS = 16  # of 128x256 tiles, the 132 that run at once then cover a square
 
-# By the user's warps: a thread's registers at the start, then a consumer's and a producer's.
-# They come from one pool, so the last two average no more than the first.
-_REGISTERS = {4: (255, 255, 255), 8: (168, 232, 40), 12: (128, 160, 32)}
-_SPARE_REGISTERS = 24  # for a consumer's addresses and counters
+
+class Registers(NamedTuple):
+    """Of one thread. The roles trade them in one pool, so they average no more than `at_start`."""
+
+    at_start: int | None
+    consumer: int
+    producer: int
+
+
+# By the user's warps. The first that leaves a consumer ample room is taken, or else the last.
+_REGISTERS = {
+    4: [Registers(None, 255, 255)],
+    8: [Registers(168, 224, 56), Registers(168, 232, 40)],
+    12: [Registers(128, 152, 56), Registers(128, 160, 32)],
+}
+_LEAST_SPARE, _AMPLE_SPARE = 24, 80  # beside a product's, for all else that a consumer holds
 
 
 def lower(b: Lowering, kernel: ir.Kernel) -> bool | str | None:
@@ -35,47 +48,65 @@ def lower(b: Lowering, kernel: ir.Kernel) -> bool | str | None:
     try:
         if b.checks:
             raise Declined("the simulator runs neither; emu:sm_90a does")
-        _Kernel(b, kernel).lower()
+        _Roles(b, _Plan(b, kernel)).lower()
     except Declined as reason:
         return f"without wgmma and TMA: {reason}"
     return True
 
 
-class _Kernel:
+class _Plan:
+    """All that is decided before anything is written."""
+
     def __init__(self, b: Lowering, kernel: ir.Kernel) -> None:
-        self.b, self.kernel, self.maps = b, kernel, Maps(kernel)
-        everything = list(walk.walk(kernel.body))
-        self.pipelines = [op for op in everything if isinstance(op, ops.Pipeline)]
-        # By the id of a stage's memory, as are all that follow.
-        self.operands = {
+        self.kernel = kernel
+        self.pipelines = [op for op in walk.walk(kernel.body) if isinstance(op, ops.Pipeline)]
+        self.operands = {  # by the id of a stage's memory
             stage.memory.id: Operand.of(b, stage, advances)
             for op in self.pipelines
             for stage, advances in ((op.a, 1), (op.b, 0))
         }
-        self.rings: dict[int, Ring] = {}
-        self.feeds: dict[int, loads.Feed] = {}
-        self.tiles: dict[int, ir.Expr] = {}  # where this step's are, as a descriptor says it
-        self.products = self._find_products(everything)
+        if b.warps not in _REGISTERS:
+            raise Declined(f"they need 4, 8 or 12 warps, not {b.warps}")
+        self.products = self._find_products(b)  # by the `id` of the op
+        room = b.target.shared_bytes - kernel.shared_layout()[1] - ALIGNMENT * len(self.pipelines)
+        step = sum(x.panels.bytes for x in self.operands.values())
+        self.stages = b.stages or max(min(_DEFAULT_STAGES, room // step), 1)
+        self.room = self._park(room - self.stages * step)
+        needed = max(product.registers(b.warps) for product in self.products.values())
+        choices = _REGISTERS[b.warps]
+        self.registers = next(
+            (x for x in choices if x.consumer >= needed + _AMPLE_SPARE), choices[-1]
+        )
+        if self.registers.consumer < needed + _LEAST_SPARE:
+            raise Declined(f"a product would hold {needed} registers in each thread")
+
         self.part = survey.producer_part(kernel)
         tiles = survey.only_tiles(kernel)
         self.persistent = tiles is not None and survey.is_even(self.part, tiles)
         self.pairs, self.shared = self._sharing(tiles) if tiles and self.persistent else (None, [])
 
-    def _find_products(self, everything: list[ops.AnyOp]) -> dict[int, Product]:
-        b, found = self.b, {}
-        for op in everything:
-            if used := [x for x in walk.uses(op) if x.id in self.operands]:
+    def _find_products(self, b: Lowering) -> dict[int, Product]:
+        found, unread = {}, set(self.operands)
+        for op in walk.walk(self.kernel.body):
+            if used := [x for x in walk.uses(op) if type(x) is ir.Memory and x.id in self.operands]:
                 if not isinstance(op, ops.BlockMma):
-                    raise Declined(f"something other than cm.block_mma reads {_name(used[0])}")
+                    raise Declined(f"something other than cm.block_mma reads {used[0].name}")
                 found[id(op)] = Product.of(b, op, self.operands)
-        if not found:
-            raise Declined("no cm.block_mma takes the pipeline's tiles")
-        if b.warps not in _REGISTERS:
-            raise Declined(f"they need 4, 8 or 12 warps, not {b.warps}")
-        needed = max(product.registers(b.warps) for product in found.values())
-        if needed > _REGISTERS[b.warps][1] - _SPARE_REGISTERS:
-            raise Declined(f"a product would hold {needed} registers in each thread")
+                unread -= {x.id for x in used}
+        if unread:
+            raise Declined("a pipeline's tile meets no cm.block_mma")
         return found
+
+    def _park(self, room: int) -> int:
+        """Gives shared memory to each fragment that is the same A in all steps, while it lasts."""
+        for pipeline in self.pipelines:
+            changed = {x.id for op in walk.walk(pipeline.body) for x in walk.writes(op)}
+            for key in filter(self.products.__contains__, map(id, pipeline.body)):
+                left, parked = self.products[key].op.a, self.products[key].parked()
+                steady = isinstance(left, ir.Fragment) and left.id not in changed
+                if steady and parked.a and parked.a.panels.bytes <= room:
+                    self.products[key], room = parked, room - parked.a.panels.bytes
+        return room
 
     def _sharing(self, tiles: ops.Tiles) -> tuple[tuple[int, int] | None, list[int]]:
         """`Recipe.pairs`, and the stages that are the same for a tile and the one below it."""
@@ -86,93 +117,90 @@ class _Kernel:
         same = [i for i, x in self.operands.items() if survey.is_steady(x.stage.source, varying)]
         return (extent, tiles.tile[-2]) if same else None, same
 
-    def lower(self) -> None:
-        b, kernel = self.b, self.kernel
-        b.place_for_groups(kernel, {key: x.parts[0] for key, x in self.products.items()})
+    def rings(self, op: ops.Pipeline) -> list[tuple[Operand, ...]]:
+        """Tiles that are read at different times come and go apart, in the order of their use."""
+        first, second = sorted((op.a, op.b), key=lambda stage: steps.users(op, [stage]))
+        pair = self.operands[first.memory.id], self.operands[second.memory.id]
+        apart = steps.users(op, [first])[-1] < steps.users(op, [second])[0]
+        return [pair[:1], pair[1:]] if apart else [pair]
+
+
+class _Roles:
+    def __init__(self, b: Lowering, plan: _Plan) -> None:
+        self.b, self.plan, self.maps = b, plan, Maps(plan.kernel)
+        b.place_for_groups(plan.kernel, {key: x.parts[0] for key, x in plan.products.items()})
         # A shuffle tells ptxas that this is the same in all lanes, as descriptors must be.
         self.warp = b.assume(b.shuffle(ptx.get(b, cm.i32, "mov.u32 {0}, %tid.x") >> 5, 0), 0, 31)
         self.cluster = Cluster(b.expr(1, cm.i32), b.expr(0, cm.i32))
-        if self.pairs:
-            size, rank = (
-                ptx.get(b, cm.i32, f"mov.u32 {{0}}, %cluster_{x}ctarank") for x in ("n", "")
-            )
+        if plan.pairs:
+            size = ptx.get(b, cm.i32, "mov.u32 {0}, %cluster_nctarank")
+            rank = ptx.get(b, cm.i32, "mov.u32 {0}, %cluster_ctarank")
             self.cluster = Cluster(b.assume(size, 1, 2), b.assume(rank, 0, 1))
-        room = b.target.shared_bytes - kernel.shared_layout()[1] - ALIGNMENT * len(self.pipelines)
-        step = sum(x.panels.bytes for x in self.operands.values())
-        stages = b.stages or max(min(_DEFAULT_STAGES, room // step), 1)
-        self.stores = stores.Stores(b, self.maps, self.warp, room - stages * step)
-        self._set_up(stages)
-        b.branch(self.warp < b.warps, self._consume, self._produce)
-
-        needed = dataclasses.replace(kernel, body=tuple(b.ops)).shared_layout()[1]
-        if needed > b.target.shared_bytes:
-            raise Declined(f"they would need {needed:,} bytes of shared memory")
-        registers = _REGISTERS[b.warps][0] if self._trades_registers else None
-        threads = 32 * (b.warps + rows.WARPS)
-        recipe = Recipe(threads, registers, self.maps.recipes, self.persistent, self.pairs)
-        ptx.do(b, str(recipe))
-        note = f"with wgmma and TMA: {stages} stages, a producer warp"
-        note += ", a persistent grid" * self.persistent
-        b.notes[note + ", multicast in clusters of 2" * bool(self.pairs)] = None
-
-    @property
-    def _trades_registers(self) -> bool:
-        return len(set(_REGISTERS[self.b.warps])) > 1
-
-    def _set_up(self, stages: int) -> None:
-        b, rings = self.b, []
-        rounded = {
-            staged.operand.stage.memory.id
-            for product in self.products.values()
-            for staged in (product.a, product.b)
-            if staged and staged.operand.panels.dtype is cm.f32
+        # By the id of the memory of a pipeline's first stage, which the producer's copy has too.
+        self.rings = {
+            op.a.memory.id: [Ring(b, x, plan.stages, self.cluster) for x in plan.rings(op)]
+            for op in plan.pipelines
         }
-        for op in self.pipelines:
-            keys = op.a.memory.id, op.b.memory.id
-            rings.append(Ring(b, tuple(self.operands[key] for key in keys), stages, self.cluster))
-            for which, key in enumerate(keys):
-                self.rings[key] = rings[-1]
-                options = key in self.shared, key in rounded
-                self.feeds[key] = loads.Feed(rings[-1], which, self.maps, *options)
+        self.feeds = {
+            ring: [
+                loads.Feed(ring, which, self.maps, x.stage.memory.id in plan.shared)
+                for which, x in enumerate(ring.operands)
+            ]
+            for rings in self.rings.values()
+            for ring in rings
+        }
+        self.steps = steps.Steps(b, plan.products, self.warp)
+        self.stores = stores.Stores(b, self.maps, self.warp, plan.room)
 
-        def initialise() -> None:
-            for feed in self.feeds.values():
-                ptx.do(b, "prefetch.tensormap [{0}]", feed.map)
-            for ring in rings:
-                ring.initialise()
-            ptx.do(b, "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta")
-
-        b.branch(self.warp == b.warps, lambda: ptx.by_one_lane(b, initialise))
+    def lower(self) -> None:
+        b, plan = self.b, self.plan
+        b.branch(self.warp == b.warps, lambda: ptx.by_one_lane(b, self._initialise))
         b.branch(
             self.cluster.size > 1,
             lambda: ptx.do(b, "barrier.cluster.arrive.relaxed; barrier.cluster.wait"),
             lambda: ptx.do(b, "bar.sync 0"),
         )
+        b.branch(self.warp < b.warps, self._consume, self._produce)
+
+        needed = dataclasses.replace(plan.kernel, body=tuple(b.ops)).shared_layout()[1]
+        if needed > b.target.shared_bytes:
+            raise Declined(f"they would need {needed:,} bytes of shared memory")
+        block = 32 * (b.warps + rows.WARPS), plan.registers.at_start
+        ptx.do(b, str(Recipe(*block, self.maps.recipes, plan.persistent, plan.pairs)))
+        note = f"with wgmma and TMA: {plan.stages} stages, a producer warp"
+        note += ", a persistent grid" * plan.persistent
+        b.notes[note + ", multicast if the rows of tiles are even" * bool(plan.pairs)] = None
+
+    def _initialise(self) -> None:
+        for ring, feeds in self.feeds.items():
+            for feed in feeds:
+                ptx.do(self.b, "prefetch.tensormap [{0}]", feed.map)
+            ring.initialise()
+        ptx.do(self.b, "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta")
 
     def _consume(self) -> None:
-        b = self.b
-        if self._trades_registers:
-            ptx.do(b, f"setmaxnreg.inc.sync.aligned.u32 {_REGISTERS[b.warps][1]}")
+        b, registers = self.b, self.plan.registers
+        if registers.at_start:
+            ptx.do(b, f"setmaxnreg.inc.sync.aligned.u32 {registers.consumer}")
         with b.offering(self._consumer_takes):
-            b.lower(self.kernel.body)
+            b.lower(self.plan.kernel.body)
         self.stores.finish()
 
     def _produce(self) -> None:
-        b = self.b
-        if self._trades_registers:
-            ptx.do(b, f"setmaxnreg.dec.sync.aligned.u32 {_REGISTERS[b.warps][2]}")
+        b, registers = self.b, self.plan.registers
+        if registers.at_start:
+            ptx.do(b, f"setmaxnreg.dec.sync.aligned.u32 {registers.producer}")
         b.branch(self.warp == b.warps, self._fetch)
 
     def _fetch(self) -> None:
         with self.b.offering(self._producer_takes):
-            self.b.lower(self.part)
-        for op in self.pipelines:
-            self.b.branch(self.cluster.size > 1, self.rings[op.a.memory.id].drain)
+            self.b.lower(self.plan.part)
+        for ring in self.feeds:
+            self.b.branch(self.cluster.size > 1, ring.drain)
 
     def _producer_takes(self, op: ops.AnyOp) -> bool:
         if isinstance(op, ops.Pipeline):
-            feeds = [self.feeds[stage.memory.id] for stage in (op.a, op.b)]
-            loads.produce(self.b, op, self.rings[op.a.memory.id], feeds)
+            loads.produce(self.b, op, [self.feeds[ring] for ring in self.rings[op.a.memory.id]])
         else:
             assert isinstance(op, ops.Tiles)
             self._tiles(op)
@@ -183,9 +211,9 @@ class _Kernel:
             case ops.Tiles():
                 self._tiles(op)
             case ops.Pipeline():
-                self._pipeline(op)
-            case ops.BlockMma() if id(op) in self.products:
-                self._multiplier(op).run()
+                self.steps.consume(op, self.rings[op.a.memory.id])
+            case ops.BlockMma() if id(op) in self.plan.products:
+                self.steps.multiplier(op).run()
             case ops.FragmentStore():
                 return self.stores.take(op)
             case _:
@@ -194,41 +222,4 @@ class _Kernel:
 
     def _tiles(self, op: ops.Tiles) -> None:
         # Where tiles differ the later ones are mostly the longer, as under a causal mask.
-        blocks.tiles(self.b, op, _GROUP_ROWS, backwards=not self.persistent)
-
-    def _multiplier(self, op: ops.AnyOp) -> Multiplier:
-        return Multiplier(self.b, self.products[id(op)], self.tiles, self.warp)
-
-    def _overlapped(self, op: ops.Pipeline, ring: Ring) -> Product | None:
-        """The loop's product, if it may run on into the next step: nothing else there can tell."""
-        others = [x for x in op.body if not x.traits.lowered or x.traits.regions]
-        product = self.products.get(id(others[0])) if len(others) == 1 else None
-        fits = product and product.a and not product.promoted and ring.stages > 1
-        return product if fits else None
-
-    def _pipeline(self, op: ops.Pipeline) -> None:
-        b, ring = self.b, self.rings[op.a.memory.id]
-        overlapped, depth = self._overlapped(op, ring), blocks.pipeline_depth(b, op)
-        with b.loop(0, depth, op.a.cols) as k:
-            for operand, memory, address in zip(ring.operands, ring.memories, ring.addresses):
-                stage, start = operand.stage, (address & 0x3FFFF) >> 4  # without the block's rank
-                b.bind_stage(stage, ir.Window.of(b, memory, (0, 0), (0, 0)))  # only wgmma reads it
-                self.tiles[stage.memory.id] = start + ring.slot * (operand.panels.bytes // 16)
-            ring.wait_until_full()
-            if overlapped:
-                with b.offering(lambda inner: self._multiplier(inner).start() is None):  # type: ignore[func-returns-value]
-                    b.lower(op.body)
-                products.wait(b, 1)
-                ring.release(ring.previous, k > 0)
-            else:
-                b.lower(op.body)
-                ring.release(ring.slot)
-            ring.advance()
-        if overlapped:
-            products.wait(b, 0, list(self._multiplier(overlapped.op).acc.atoms.values()))
-            ring.release(ring.previous, depth > 0)
-
-
-def _name(entity: walk.Entity) -> str:
-    assert isinstance(entity, ir.Memory)
-    return entity.name
+        blocks.tiles(self.b, op, _GROUP_ROWS, backwards=not self.plan.persistent)

@@ -18,9 +18,11 @@ _MOST_STAGES = 6
 TILES = [(128, 256, 8), (128, 192, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32, 4)]
 
 
-def _stages(target: cm.Target, step_bytes: int, warps: int, blocks: int = 1) -> int:
+def _stages(
+    target: cm.Target, step_bytes: int, warps: int, blocks: int = 1, others: int = 0
+) -> int:
     """As many as leave room for the result's way out, with `blocks` on a multiprocessor."""
-    room = target.shared_bytes // blocks - stores.room_needed(warps) - ALIGNMENT
+    room = target.shared_bytes // blocks - stores.room_needed(warps) - ALIGNMENT - others
     return min(room // step_bytes, _MOST_STAGES)
 
 
@@ -52,10 +54,16 @@ def matmul_schedule(target: cm.Target, problem: MatmulProblem) -> Schedule | Non
 def attention_schedule(target: cm.Target, problem: AttentionProblem) -> Schedule | None:
     if problem.dtype.bits != 16 or not problem.aligned or problem.queries <= 32:
         return None
-    # A thread holds its rows' queries, sums and scores at once. Alone, a warpgroup has more room.
-    held = problem.size // 4 + problem.value_size // 2
-    warps = 8 if problem.queries > 64 and held <= 144 else 4
-    keys = 128 if held <= 96 and problem.keys > 64 else 64 if held <= 144 else 32
-    keys = min(keys, 32) if problem.masked else keys
-    stages = _stages(target, keys * (problem.size + problem.value_size) * 2, warps)
-    return Schedule(cm.Shape(16 * warps, keys, problem.size), warps, min(stages, 3))
+    # A thread holds its rows' sums and scores at once, and the addresses of a mask's cells.
+    # A lone warpgroup has more registers for them.
+    alone = problem.queries <= 64 or (problem.masked and problem.value_size > 128)
+    rows, warps = (64, 4) if alone else (128, 8)
+    most = 128 if problem.value_size <= 128 and problem.keys > 64 else 64
+    if problem.masked:
+        most = 32 if problem.value_size <= 192 else 16
+    for keys in (128, 64, 32, 16):
+        step = keys * (problem.size + problem.value_size) * 2
+        stages = _stages(target, step, warps, others=rows * problem.size * 2)  # the queries
+        if stages >= 2 and keys <= most:
+            return Schedule(cm.Shape(rows, keys, problem.size), warps, min(stages, 3))
+    return None

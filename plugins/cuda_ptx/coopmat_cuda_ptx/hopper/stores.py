@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from coopmat import ir
 from coopmat.ir import ops, walk
-from coopmat.sdk import CellFunction, Lowering, Registers, fragments, matrix_moves
+from coopmat.sdk import CellFunction, Lowering, Registers, fragments
 from coopmat_cuda_ptx.hopper import ptx, survey
 from coopmat_cuda_ptx.hopper.maps import Declined, Mapped, Maps
 from coopmat_cuda_ptx.hopper.panels import ALIGNMENT, LEAST_ROW_BYTES, Panels
@@ -98,9 +98,6 @@ class Stores:
     ) -> None:
         b, atoms, tiling = self.b, fragments.read_atoms(self.b, home), home.tiling
         function = op.function and CellFunction(b, op.function)
-        if function and not function.is_identity:
-            last = [n - 1 for n in view.shape]
-            atoms = fragments.apply(b, function, tiling, [atoms], last, storing=True)
         memory = box.reserve(b, "result_tiles", b.warps * _BUFFERS)
         base, tensor_map = (
             ptx.address(b, memory),
@@ -116,11 +113,15 @@ class Stores:
             ptx.by_one_lane(b, lambda: ptx.do(b, text, *given, changes=[view.memory]))
 
         for number, (row, col) in enumerate(firsts):
+            part = {(row, col + i): atoms[row, col + i] for i in range(0, box.width, 8)}
+            if function and not function.is_identity:  # a box at a time, for the registers' sake
+                last = [n - 1 for n in view.shape]
+                part = fragments.apply(b, function, tiling, [part], last, storing=True)
+            cells = [atom.to(box.dtype) for atom in part.values()]
             if number == 0 or number >= _BUFFERS:
                 self._wait_until_read(_BUFFERS - 1 if number else 0)
             buffer = self.warp * _BUFFERS + number % _BUFFERS
-            cells = [atoms[row, col + i].to(box.dtype) for i in range(0, box.width, 8)]
-            _fill(b, memory, buffer.to(b.index) * box.size, box.width, cells)
+            _fill(b, box, memory, buffer.to(b.index) * box.size, cells)
             ptx.publish(b)
             send(row, col, buffer)
 
@@ -130,15 +131,15 @@ class Stores:
         b.barrier("warp")
 
 
-def _fill(b: Lowering, memory: ir.Memory, start: ir.Expr, width: int, atoms: list[ir.Expr]) -> None:
+def _fill(
+    b: Lowering, box: Panels, memory: ir.Memory, start: ir.Expr, atoms: list[ir.Expr]
+) -> None:
     """Stores a row of 16x8 atoms."""
-    lane = b.lane_id
-    if memory.dtype.itemsize == 2:
+    if box.dtype.itemsize == 2:
         for i in range(0, len(atoms), 2):
-            at = start + lane % 16 * width + lane // 16 * 8 + 8 * i
-            matrix_moves.store_matrix(b, memory, at, b.pick(atoms[i : i + 2]), b.expr(True), False)
+            box.store(b, memory, start, (0, 8 * i), b.pick(atoms[i : i + 2]))
         return
+    first = start + b.lane_id // 4 * box.width + b.lane_id % 4 * 2
     for i, atom in enumerate(atoms):
         for half in (0, 1):
-            at = start + lane // 4 * width + lane % 4 * 2 + (8 * half * width + 8 * i)
-            b.store(memory, at, atom[2 * half : 2 * half + 2])
+            b.store(memory, first + 8 * (half * box.width + i), atom[2 * half : 2 * half + 2])

@@ -29,7 +29,8 @@ def new_kernel():
 def test_each_gpu_has_its_own_target_and_figures(device):
     found = [sibling(device, index) for index in (0, 1, 3)]
 
-    assert [gpu.target.name for gpu in found] == ["sm_80", "sm_90a", "sm_87"]
+    hopper = "sm_90" if device.name.startswith("pycuda") else "sm_90a"  # it has no tensor maps
+    assert [gpu.target.name for gpu in found] == ["sm_80", hopper, "sm_87"]
     assert [gpu.workers for gpu in found] == [108, 132, 16]
     assert found[1].description == "Stand-in H100"
     assert cm.device(device.name.removesuffix(":0")) is device

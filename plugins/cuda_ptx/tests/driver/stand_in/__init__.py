@@ -17,13 +17,14 @@ from cuda.bindings import driver as cu
 
 from tests import callback_library
 
-from .api import Api, OutHandle
+from .api import OutHandle, OutInt
+from .hopper import HopperApi
 from .machine import Refusal, require
 
 _BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetErrorString", "cuGetProcAddress")
 
 
-class StandIn(Api):
+class StandIn(HopperApi):
     def __init__(self):
         super().__init__()
         self.calls = []  # the name of each
@@ -37,8 +38,17 @@ class StandIn(Api):
         }
         self.missing = self._address("a call that the stand-in lacks", self._lacking)
 
-    def cuGetProcAddress(self, name: ctypes.c_char_p, out: OutHandle):
+    def cuGetProcAddress(
+        self,
+        name: ctypes.c_char_p,
+        out: OutHandle,
+        version: ctypes.c_int,
+        flags: ctypes.c_uint64,
+        status: OutInt,
+    ):
         out[0] = self.addresses.get(name.decode(), self.missing)
+        if status:
+            status[0] = 0
 
     def _lacking(self):
         raise NotImplementedError

@@ -22,6 +22,7 @@ _LEGACY_STREAM = 1
 class _Stack(threading.local):
     def __init__(self):
         self.handles = []
+        self.capture_mode = int(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
 
 
 class Api:
@@ -64,6 +65,14 @@ class Api:
         require(all(s.captured is None for s in self.all(Stream)), "STREAM_CAPTURE_UNSUPPORTED")
         return self._context()
 
+    def _beside_captures(self, handle):
+        """A stream to wait for or allocate on. During a capture, that takes relaxed mode."""
+        stream = self._stream(handle)
+        relaxed = self.stack.capture_mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        if not relaxed or stream.blocking or stream.captured is not None:
+            self._idle_context()
+        return stream
+
     def _get(self, handle, kind):
         context, item = self._context(), self.objects.get(handle)
         require(isinstance(item, kind) and item.context is context, "INVALID_HANDLE")
@@ -77,9 +86,6 @@ class Api:
     def cuInit(self, flags: c_uint):
         require(flags == 0, "INVALID_VALUE")
         self.started = True
-
-    def cuDriverGetVersion(self, out: OutInt):
-        out[0] = cu.CUDA_VERSION
 
     def cuGetErrorString(self, status: c_int, out: OutHandle):
         out[0] = ctypes.addressof(self._texts[status])
@@ -167,6 +173,8 @@ class Api:
     def cuMemAllocAsync(self, out: OutHandle, size: c_size_t, stream: Handle):
         """The memory is there only from that point of the stream on, and anew in each replay."""
         context = self._context()
+        if self._stream(stream).captured is None:
+            self._beside_captures(stream)
         out[0] = address = context.allocate(size)
         data = context.memory.pop(address)
         context.enqueue(self._stream(stream), lambda: context.memory.update({address: data.copy()}))
@@ -205,7 +213,7 @@ class Api:
         del self.objects[handle]
 
     def cuStreamSynchronize(self, handle: Handle):
-        self._idle_context().wait(self._stream(handle))
+        self._context().wait(self._beside_captures(handle))
 
     def cuStreamBeginCapture(self, handle: Handle, mode: c_int):
         self._get(handle, Stream).captured = []
@@ -256,7 +264,7 @@ class Api:
     def cuModuleLoadDataEx(
         self, out: OutHandle, image: c_char_p, count: c_uint, options: OutInt, values: OutHandle
     ):
-        context, text = self._idle_context(), image.decode("ascii")
+        context, text = self._context(), image.decode("ascii")
         where = {cu.CUjit_option(options[i]).name.removeprefix("CU_JIT_"): i for i in range(count)}
 
         def write(log, message):

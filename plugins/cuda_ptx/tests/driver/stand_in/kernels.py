@@ -35,6 +35,8 @@ class Function:
         self.shared_limit = None
         threads = re.search(r"^\.reqntid (\d+)", module.text, re.M)
         self.threads = threads and int(threads[1])
+        registers = re.search(r"^\.maxnreg (\d+)", module.text, re.M)
+        self.registers = int(registers[1]) if registers else 128
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class Launch:
     shared_bytes: int
     stream: int
     values: list  # the bytes of each parameter
+    cluster: tuple = (1, 1, 1)
 
     def run(self):
         """It sees the memory that its context has now, not what it had at the launch."""
@@ -52,8 +55,7 @@ class Launch:
         require(function.module.loaded, "ILLEGAL_INSTRUCTION")
         memory = [Region(f"{at:#x}", data, at) for at, data in function.context.memory.items()]
         try:
-            entry.launch(
-                entry.pack(self.values), self.grid, [self.threads], self.shared_bytes, memory
-            )
+            sizes = self.grid, [self.threads], self.shared_bytes
+            entry.launch(entry.pack(self.values), *sizes, memory, cluster=self.cluster)
         except cm.SimulationError as error:
             raise Refusal("ASSERT" if "assert" in error.cause else "ILLEGAL_ADDRESS") from error

@@ -1,0 +1,134 @@
+"""The stand-in's H100: the first use's check, tensor maps, clusters and falling back."""
+
+import warnings
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+from numpy.testing import assert_array_equal
+
+import coopmat as cm
+from coopmat_cuda_ptx.device import open_device
+from coopmat_cuda_ptx.drivers import mapped
+from coopmat_cuda_ptx.hopper import check
+from coopmat_cuda_ptx.hopper.launch import TensorMap
+
+from .tools import call, integers, primary_context, product
+
+A, B = integers(128, 64), integers(64, 64)
+through_bindings = pytest.mark.parametrize("device", ["cuda:1"], indirect=True)
+
+
+def paths(stand_in):
+    """For each launch: its kernel, whether it had wgmma, and its cluster."""
+    return [
+        (x.function.entry.name, "wgmma" in x.function.module.text, x.cluster[0])
+        for x in stand_in.launches
+    ]
+
+
+@through_bindings
+def test_the_first_use_is_checked_once_and_warm_launches_encode_nothing(device, stand_in):
+    unused = open_device(device.name)
+    a, b, out = unused.array(A), unused.array(B), unused.empty((128, 64), cm.f16)
+    assert not stand_in.launches
+
+    cm.matmul(a, b, out=out)
+    for alpha in (2, 1):
+        cm.matmul(a, b, out=out, alpha=alpha)
+    stand_in.calls.clear()
+    cm.matmul(a, b, out=out)
+
+    assert [name for name in stand_in.calls if "Ctx" not in name] == ["cuLaunchKernelEx"]
+    assert paths(stand_in) == [("cm_first_use", True, 2), *[("cm_matmul", True, 2)] * 4]
+    assert_array_equal(out.numpy(), product(A, B))
+
+
+@through_bindings
+def test_each_launch_has_the_maps_of_its_own_arrays(device, stand_in):
+    lefts = [integers(rows, 64, seed=seed) for rows in (128, 192) for seed in (1, 2, 3)]
+
+    results = [cm.matmul(device.array(a), device.array(B)) for a in lefts]
+
+    for a, result in zip(lefts, results):
+        assert_array_equal(result.numpy(), product(a, B))
+    assert [cluster for *_, cluster in paths(stand_in)[-6:]] == [2, 2, 2, 1, 1, 1]
+
+
+FAULTS = {
+    "a wrong product": ("1, 1, 0, 1;", "1, -1, 0, 1;", "cells of a small product were wrong"),
+    "a barrier that never opens": ("\tmbarrier.arrive.shared::cluster", "// ", "cells of a small"),
+    "a driver that cannot read it": (".version 8.0", ".version 9.9", "UNSUPPORTED_PTX_VERSION"),
+    "too few registers": (".maxnreg 168", ".maxnreg 160", "fewer registers"),
+}
+
+
+@through_bindings
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_failed_check_warns_once_and_leaves_a_device_that_works(device, stand_in, fault):
+    (old, new, cause), unused = FAULTS[fault], open_device(device.name)
+    stand_in.rewrite = lambda text: text.replace(old, new)
+
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        patch.setattr(check, "PATIENCE", 200)
+        warnings.simplefilter("always")
+        results = [cm.matmul(A, b, device=unused) for b in (B, np.asfortranarray(B))]
+
+    (warning,) = caught
+    assert "uses mma.sync" in str(warning.message) and cause in str(warning.message)
+    assert paths(stand_in)[-2:] == [("cm_matmul", False, 1)] * 2
+    assert_array_equal(results, [product(A, B)] * 2)
+
+
+@through_bindings
+def test_a_first_use_inside_a_capture_is_checked_beside_it(device, stand_in):
+    unused, mode = open_device(device.name), cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+    a, b, out = unused.array(A), unused.array(B), unused.array(np.zeros((128, 64), np.float16))
+    with primary_context(1):
+        stream = call(cu.cuStreamCreate, 0)
+        call(cu.cuStreamBeginCapture, stream, mode)
+        cm.matmul(a, b, out=out, stream=stream)
+        graph = call(cu.cuStreamEndCapture, stream)
+
+        assert len(stand_in.objects[int(graph)]) == 1 and not out.numpy().any()
+        replay = call(cu.cuGraphInstantiate, graph, 0)
+        call(cu.cuGraphLaunch, replay, stream)
+        assert_array_equal(out.numpy(), product(A, B))
+        assert call(cu.cuThreadExchangeStreamCaptureMode, mode) == mode
+        call(cu.cuGraphExecDestroy, replay)
+        call(cu.cuGraphDestroy, graph)
+        call(cu.cuStreamDestroy, stream)
+
+    assert not stand_in.refusals
+    assert paths(stand_in) == [("cm_first_use", True, 2), ("cm_matmul", True, 2)]
+
+
+@through_bindings
+def test_arrays_that_tma_cannot_describe_fall_back_for_that_launch(device, stand_in):
+    a, b = device.array(A), device.array(B)
+
+    repeated = [cm.matmul(a, b.viewed((64, 64), (0, 1))) for _ in range(3)][-1]
+    plain = cm.matmul(a, b)
+
+    assert_array_equal(repeated.numpy(), product(A, np.broadcast_to(B[0], B.shape)))
+    assert_array_equal(plain.numpy(), product(A, B))
+    assert [wgmma for _, wgmma, _ in paths(stand_in)[-2:]] == [False, True]
+
+
+@through_bindings
+def test_the_bit_that_older_drivers_set_wrongly_is_cleared_for_small_arrays(device, stand_in):
+    def bit(version, rows):
+        stand_in.version, stand_in.map_bits = version, 1 << 85
+        try:
+            given = TensorMap(1, version << 8, (64, rows), (128,), (64, 8), 3)
+            return int.from_bytes(mapped.encoded(device.driver, given, 2), "little") >> 85 & 1
+        finally:
+            del stand_in.version, stand_in.map_bits
+
+    assert [bit(13010, 8), bit(13010, 2048), bit(13020, 8)] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("device", ["pycuda:1", "cuda:1+mma"], indirect=True)
+def test_pycuda_and_a_restricted_device_use_mma_sync(device, stand_in):
+    assert_array_equal(cm.matmul(A, B, device=device), product(A, B))
+    assert paths(stand_in) == [("cm_matmul", False, 1)]

@@ -1,0 +1,97 @@
+"""Every schedule through ptxas, which reports a serialised `wgmma` only as a warning."""
+
+import pytest
+
+import coopmat as cm
+from coopmat_cuda_ptx import ptxas
+from coopmat_cuda_ptx.hopper import check, schedules
+
+slow = pytest.mark.slow
+
+# For each tile, a result that is given it.
+SIZES = {
+    (128, 256): (4096, 4096),
+    (128, 192): (1536, 2112),
+    (128, 128): (1408, 1536),
+    (64, 128): (704, 1536),
+    (64, 64): (704, 768),
+    (64, 32): (128, 128),
+}
+
+
+def checked(compiled):
+    report = compiled.report
+    assert any(note.startswith("with wgmma and TMA") for note in report.notes), report.notes
+    assert (report.warnings, report.spills) == ([], 0)
+    return report
+
+
+def test_the_large_matmul_is_tuned():
+    a = cm.TensorSpec((8192, 8192), cm.bf16)
+    compiled = cm.matmul.compile(a, a, target="sm_90a")
+    report, loop = checked(compiled), compiled.report.main_loop
+
+    assert report.notes[0].startswith("128x256x64 by wgmma.mma_async.sync.aligned.m64n256k16")
+    assert report.registers == 168  # the whole pool, without which setmaxnreg waits for ever
+    assert loop["HGMMA"] == 4 and sum(loop.values()) <= 56
+    assert not {"BAR", "LDS", "LDG", "MOV", "R2UR", "MEMBAR"} & set(loop)
+    assert {"UTMALDG", "UTMASTG", "USETMAXREG"} <= set(report.instructions)
+    assert "STG" not in report.instructions
+    assert "wgmma.wait_group.sync.aligned 1" in compiled.source
+
+
+def test_attention_is_tuned():
+    q = cm.TensorSpec((4, 16, 4096, 128), cm.bf16)
+
+    loop = checked(cm.attention.compile(q, q, q, target="sm_90a")).main_loop
+
+    assert loop["HGMMA"] == 16 and sum(loop.values()) <= 500  # for 64 scores in each thread
+
+
+def test_the_check_of_a_first_use_assembles_with_no_endless_wait():
+    a = cm.TensorSpec((240, 144), cm.f16)
+    compiled = check.first_use.compile(a, a, a, warps=8, stages=2, target="sm_90a")
+
+    source = check.impatient(compiled.source)
+
+    assert "try_wait" in compiled.source and "try_wait" not in source
+    report = ptxas.assemble(source, "sm_90a").report
+    assert (report.warnings, report.registers) == ([], 168)
+
+
+def test_the_sizes_below_reach_every_tile():
+    assert list(SIZES) == [tile[:2] for tile in schedules.TILES]
+
+
+@slow
+@pytest.mark.parametrize("tile", SIZES, ids=str)
+@pytest.mark.parametrize("kind", ["f16", "bf16-gelu", "f16-ragged", "e4m3-c", "i8", "f32"])
+def test_no_matmul_warns_or_spills(tile, kind):
+    (m, n), (name, _, extra) = SIZES[tile], kind.partition("-")
+    dtype, options = getattr(cm, name), {"precision": "tf32"} if name == "f32" else {}
+    m, n = (m - 1, n - 8) if extra == "ragged" else (m, n)
+    a, b = cm.TensorSpec((m, 512), dtype), cm.TensorSpec((512, n), dtype, (1, 512))
+    options |= {"gelu": {"epilogue": cm.gelu}, "c": {"c": cm.TensorSpec((m, n), cm.f32)}}.get(
+        extra, {}
+    )
+
+    report = checked(cm.matmul.compile(a, b, target="sm_90a", **options))
+
+    assert report.notes[0].startswith("{}x{}x".format(*tile))
+
+
+@slow
+@pytest.mark.parametrize("size", [16, 32, 64, 96, 128, 160, 192, 224, 256])
+@pytest.mark.parametrize(
+    ("queries", "kind"), [(4096, "plain"), (4096, "causal"), (4096, "masked"), (64, "causal")]
+)
+def test_no_attention_warns_or_spills(size, queries, kind):
+    q, k = (cm.TensorSpec((4, 16, n, size), cm.bf16) for n in (queries, 4096))
+    mask, bias = (cm.TensorSpec((queries, 4096), dtype) for dtype in (cm.boolean, cm.f32))
+    options = {
+        "plain": {},
+        "causal": {"causal": "bottom_right", "kv_lengths": cm.TensorSpec((4,), cm.i32)},
+        "masked": {"mask": mask, "bias": bias, "return_lse": True},
+    }[kind]
+
+    checked(cm.attention.compile(q, k, k, target="sm_90a", **options))
