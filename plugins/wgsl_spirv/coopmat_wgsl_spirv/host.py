@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import atexit
 import ctypes
 import gc
 import itertools
@@ -67,6 +68,7 @@ class ShaderDevice(Accelerator):
         self._lock, self._process = threading.RLock(), os.getpid()
         self.unreported: dict[ShaderProgram, None] = {}  # launched since their logs were read
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+        atexit.register(self._report_at_exit)
 
     @property
     def lock(self) -> threading.RLock:
@@ -133,6 +135,10 @@ class ShaderDevice(Accelerator):
             del self.unreported[program]
             program.report()
 
+    def _report_at_exit(self) -> None:
+        if self.unreported and os.getpid() == self._process:
+            self.synchronize()
+
     def refuse_stream(self, stream: Any) -> None:
         if stream is not None:
             raise cm.ArgumentError(
@@ -161,14 +167,15 @@ class ShaderProgram(Program):
         # Extents and strides, which have bounds, are Python's ints already.
         self._scalars = [(i, _FORMATS[x.dtype][1]) for i, x in params if x.low is None]
         self._log = device.empty(interface.log.bytes // 4, cm.u32) if interface.log else None
-        self._clear_log(interface.log.bytes if interface.log else 0)
+        self._only_reports = interface.log and not any(x.written for x in interface.buffers)
+        self._clear_log()
 
     @abc.abstractmethod
     def submit(self, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]) -> None:
         """`bindings` are those from 1 on."""
 
-    def bind(self, arrays: list[cm.Array]) -> list[Binding]:
-        """A binding for each array, which begins no later than the array does."""
+    def bindings(self, arrays: list[cm.Array]) -> list[Binding]:
+        """One for each array, which begins no later than the array does. No lock is held yet."""
         return [self.binding(x.owner, [x], name) for x, (_, name) in zip(arrays, self._arrays)]
 
     def binding(self, buffer: Buffer, arrays: list[cm.Array], name: str) -> Binding:
@@ -190,7 +197,7 @@ class ShaderProgram(Program):
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
         device, values = self.device, list(arguments)
         device.refuse_stream(stream)
-        bindings = self.bind([values[i] for i, _ in self._arrays])
+        bindings = self.bindings([values[i] for i, _ in self._arrays])
         for (i, _), (buffer, offset, _) in zip(self._arrays, bindings):
             values[i] = (values[i].base - buffer.address - offset) // values[i].dtype.itemsize
         for i, convert in self._scalars:
@@ -200,19 +207,21 @@ class ShaderProgram(Program):
                 bindings.append(Binding(self._log.owner, 0, self._log.owner.size))
                 device.unreported[self] = None
             self.submit(bindings, self._pack(*grid, *values), dispatch(grid[0] * grid[1] * grid[2]))
+        if self._only_reports:  # so no result will be waited for
+            device.synchronize()
 
     def report(self) -> None:
         assert self._log is not None and self.interface.log
         words = np.empty(self._log.shape, np.uint32)
         self.device.read(self._log.owner, 0, words.ctypes.data, words.nbytes)
         if words[: log.RECORDS].any():
-            self._clear_log(words.nbytes)
+            self._clear_log()
             log.report(self.interface.log, words)
 
-    def _clear_log(self, size: int) -> None:
+    def _clear_log(self) -> None:
         if self._log is not None:
-            zeros = np.zeros(size, np.uint8)
-            self.device.upload(self._log.address, zeros.ctypes.data, size)
+            zeros = np.zeros(self._log.shape, np.uint32)
+            self.device.upload(self._log.address, zeros.ctypes.data, zeros.nbytes)
 
 
 def index_of(name: str, count: int, hint: str) -> int:

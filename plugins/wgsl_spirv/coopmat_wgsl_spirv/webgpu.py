@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import coopmat as cm
-from coopmat.sdk import Program
+from coopmat.sdk import Program, exclusive
 from coopmat_wgsl_spirv import profiles
 from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram, index_of
 from coopmat_wgsl_spirv.profiles import Feature, Profile
@@ -100,7 +100,8 @@ class WebGpu(ShaderDevice):
         import wgpu
 
         try:
-            yield self._device
+            with self.lock:
+                yield self._device
         except wgpu.GPUError as error:
             raise cm.DeviceError(f"{self.name} failed: {error}") from error
 
@@ -121,6 +122,8 @@ class WebGpu(ShaderDevice):
                 after = gpu.queue.read_buffer(buffer.handle, end - 4, 4)[offset + size - end + 4 :]
                 data = b"".join([before, data, after])  # type: ignore[assignment]
             gpu.queue.write_buffer(buffer.handle, first, memoryview(data).cast("B"))
+            gpu.queue.submit([])  # until then wgpu keeps a copy of the data, and the buffer
+            self.wait()
 
     def read(self, buffer: Buffer, offset: int, host_address: int, size: int) -> None:
         first, end = offset & -4, offset + size + 3 & -4
@@ -152,24 +155,31 @@ class SharingProgram(ShaderProgram):
     ) -> None:
         """As `submit`, with each binding given once."""
 
-    def bind(self, arrays: list[cm.Array]) -> list[Binding]:
-        bindings = super().bind(arrays)
+    def bindings(self, arrays: list[cm.Array]) -> list[Binding]:
+        bindings = super().bindings(arrays)
         for array, described in zip(arrays, self.interface.buffers):
             if described.written:
                 together = [i for i, other in enumerate(arrays) if other.owner is array.owner]
                 joint = self.binding(array.owner, [arrays[i] for i in together], described.name)
                 bindings = [joint if i in together else own for i, own in enumerate(bindings)]
+        # Not in `submit`: a thread that has the compiler's lock may be waiting for the device's.
+        if (numbers := _numbered(bindings)) not in self._sources:
+            self._sources[numbers] = self._source(numbers)
         return bindings
 
+    @exclusive
+    def _source(self, numbers: tuple[int, ...]) -> str:
+        kernel, target = self._compiled.lowered, self._compiled.target
+        return emit(flatten(kernel, profiles.KNOWN[target.name], target, numbers))
+
     def submit(self, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]) -> None:
-        distinct = {id(binding): binding for binding in bindings}
-        of_arrays = bindings[: len(self.interface.buffers)]
-        numbers = tuple(list(distinct).index(id(binding)) + 1 for binding in of_arrays)
-        if numbers not in self._sources:
-            kernel, target = self._compiled.lowered, self._compiled.target
-            shader = flatten(kernel, profiles.KNOWN[target.name], target, numbers)
-            self._sources[numbers] = emit(shader)
-        self.run(self._sources[numbers], list(distinct.values()), arguments, groups)
+        source = self._sources[_numbered(bindings[: len(self.interface.buffers)])]
+        self.run(source, list({id(x): x for x in bindings}.values()), arguments, groups)
+
+
+def _numbered(bindings: list[Binding]) -> tuple[int, ...]:
+    numbers: dict[int, int] = {}
+    return tuple(numbers.setdefault(id(binding), len(numbers) + 1) for binding in bindings)
 
 
 class _Pipelines(SharingProgram):

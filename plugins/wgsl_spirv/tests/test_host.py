@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import coopmat as cm
+from coopmat_wgsl_spirv import webgpu
 
 from .tools import copy, integers, product, tile
 
@@ -136,3 +137,42 @@ def test_threads_may_share_the_device(driver):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(1, 41)))
+
+
+def test_a_launch_on_the_devices_own_arrays_may_be_repeated(driver):
+    for number in range(4):  # the third takes a shortcut
+        out = driver.empty(8, cm.i32)
+        copy.launch(driver.array(np.full(8, number, np.int32)), out)
+        assert_array_equal(out.numpy(), number)
+
+
+@cm.kernel
+def inspect(x: cm.Tensor):
+    assert x[0] == 0, "not zero"
+
+
+def test_a_kernel_that_writes_nothing_fails_at_its_own_launch(driver):
+    with pytest.raises(cm.DeviceError, match="not zero"):
+        inspect.launch(np.ones(1, np.int32), device=driver)
+
+
+def test_nothing_is_compiled_under_the_devices_lock(driver, monkeypatch):
+    """A thread that loads a kernel has the compiler's lock, and may be waiting for this one."""
+    flatten, free = webgpu.flatten, []
+
+    def try_lock():
+        if got := driver.lock.acquire(blocking=False):
+            driver.lock.release()
+        return got
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            free.append(other.submit(try_lock).result())
+        return flatten(*arguments)
+
+    monkeypatch.setattr(webgpu, "flatten", watched)
+    held = driver.array(np.arange(8, dtype=np.int32))
+
+    cm.kernel(copy.kernel_function).launch(held[:4], held[4:])
+
+    assert free == [True] * driver.target.name.startswith("wgsl")

@@ -119,3 +119,60 @@ def test_ten_thousand_launches_on_new_arrays_leak_nothing(lavapipe):
     grown = launch(10_000) - before
 
     assert (grown <= [1 << 20, 100, 0]).all(), grown  # a buffer each would be 40 MB
+
+
+@pytest.mark.slow
+def test_webgpu_keeps_no_uploads_of_arrays_that_are_gone(open_driver):
+    device, values = open_driver("webgpu:0"), np.ones(4 << 20, np.uint8)
+    device.array(values)
+    before = resident_bytes()
+
+    for _ in range(50):
+        device.array(values)
+
+    assert resident_bytes() - before < 10 * values.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("submitted", [True, False])
+def test_ctrl_c_in_a_submission_leaves_later_results_right(lavapipe, submitted):
+    code = f"""
+import numpy as np, coopmat as cm
+gpu, values = cm.device("vulkan:0"), np.ones((256, 256), np.float32)
+a, out = gpu.array(values), gpu.array(0 * values)
+cm.matmul(a, a)
+vk, submit = gpu.queue.vk, gpu.queue.vk.QueueSubmit
+
+def interrupted(*arguments):
+    vk.QueueSubmit = submit
+    if {submitted}:
+        submit(*arguments)
+    raise KeyboardInterrupt
+
+vk.QueueSubmit = interrupted
+try:
+    cm.matmul(a, a, out=out)
+except KeyboardInterrupt:
+    print({{float(x) for _ in range(20) for x in np.unique(out.numpy())}})
+"""
+
+    assert python(code) == ("{256.0}\n" if submitted else "{0.0}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vulkan:0", "webgpu:0"])
+def test_what_a_kernel_prints_last_is_not_lost_at_exit(open_driver, name):
+    open_driver(name)
+    code = f"""
+import coopmat as cm
+
+@cm.kernel
+def say(x: cm.Tensor):
+    if cm.thread_id() == 0:
+        x[0] = 1
+        print("last words")
+
+say.launch(cm.device("{name}").empty(1, cm.i32))
+"""
+
+    assert "last words\n" in python(code)

@@ -175,6 +175,7 @@ _COMMANDS = {
     "GetPhysicalDeviceQueueFamilyProperties": "QPP", "GetPhysicalDeviceMemoryProperties": "QP",
     "GetPhysicalDeviceCooperativeMatrixPropertiesKHR": "!QPP",
     "CreateDevice": "!QPPP", "GetDeviceQueue": "QIIP", "QueueSubmit": "!QIPQ",
+    "QueueWaitIdle": "!Q",
     "CreateSemaphore": "!QPPP", "WaitSemaphores": "!QPQ", "GetSemaphoreCounterValue": "!QQP",
     "CreateBuffer": "!QPPP", "DestroyBuffer": "QQP", "GetBufferMemoryRequirements": "QQP",
     "AllocateMemory": "!QPPP", "FreeMemory": "QQP", "BindBufferMemory": "!QQQQ",

@@ -167,19 +167,22 @@ class Queue:
     def release(self) -> None:
         """Lets go of what finished work has used."""
         if self._last.serial.value > self._finished:
-            self._finished = api.made(self.vk.GetSemaphoreCounterValue, self.device, self.semaphore)
+            reached = api.made(self.vk.GetSemaphoreCounterValue, self.device, self.semaphore)
+            self._finished = max(self._finished, reached)
         for slot in self._slots:
             if slot.serial.value <= self._finished:
                 slot.in_use = None
 
     def submit(self, slot: Slot, in_use: object) -> None:
-        slot.serial.value, slot.in_use = self._last.serial.value + 1, in_use
+        serial = self._last.serial.value + 1
         try:
+            self._last, slot.serial.value, slot.in_use = slot, serial, in_use
             self.vk.QueueSubmit(self._queue, 1, slot.submit_info, 0)
-        except cm.DeviceError:
-            slot.serial.value -= 1  # or a wait for it would never end
+        except BaseException:
+            # After Ctrl-C nothing tells whether it went, so nobody may wait for its serial.
+            self._finished = serial
+            self.vk.QueueWaitIdle(self._queue)
             raise
-        self._last = slot
 
     def _record(self, slot: Slot) -> None:
         slot.recorded = None
@@ -229,6 +232,7 @@ class Queue:
         self.wait()
 
     def write(self, buffer: Buffer, offset: int, host_address: int, size: int) -> None:
+        self.wait()  # a copy that Ctrl-C has left behind may still be using the staging buffer
         for done in range(0, size, _STAGING_BYTES):
             part = min(size - done, _STAGING_BYTES)
             ctypes.memmove(self._staging.address, host_address + done, part)
