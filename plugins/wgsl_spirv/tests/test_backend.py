@@ -179,6 +179,25 @@ def test_wgsl_refuses_a_warps_barrier_only_if_other_warps_may_skip_it():
         meet.compile(x, lambda i: i + cm.warp_id(), target=target, warps=2)
 
 
+@cm.kernel
+def leave(x: cm.Tensor, who: cm.Const):
+    for _ in range(len(x)):
+        cm.barrier()
+        if who(x) == 0:
+            return
+        x[cm.thread_id() + 1] = 1
+
+
+def test_wgsl_refuses_a_barrier_only_if_some_threads_may_have_returned():
+    """wgpu would take it, and on lavapipe drop the work of the threads that stay."""
+    x, target = np.zeros(64, np.int32), "wgsl-dawn-apple"
+
+    for who, warps in ((lambda x: x[0] + cm.block_id(0), 2), (lambda x: cm.thread_id(), 1)):
+        assert "workgroupBarrier()" in leave.compile(x, who, target=target, warps=warps).source
+    with pytest.raises(cm.UnsupportedError, match=r"have returned.*\n.*cm.barrier\(\)"):
+        leave.compile(x, lambda x: x[cm.thread_id()], target=target, warps=2)
+
+
 @pytest.mark.parametrize("target", ["spirv", "wgsl"])
 def test_the_users_text_stays_inside_the_first_line(target):
     text = '\n\u2028"*/ OpNop }'

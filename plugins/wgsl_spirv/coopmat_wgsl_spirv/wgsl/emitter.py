@@ -11,7 +11,7 @@ from coopmat.sdk import Opaque
 from coopmat_wgsl_spirv.shader import identifier
 from coopmat_wgsl_spirv.shader.flatten import Shader
 from coopmat_wgsl_spirv.shader.storage import Storage
-from coopmat_wgsl_spirv.wgsl.uniformity import check_warp_barriers
+from coopmat_wgsl_spirv.wgsl.uniformity import check_barriers
 
 # fmt: off
 _EXPRESSIONS = {
@@ -39,6 +39,7 @@ _DIRECTIVES = {
 
 
 def emit(shader: Shader) -> str:
+    check_barriers(shader)
     emitter, interface = _Emitter(shader), shader.interface
     emitter.region(shader.body)
     arrays = [emitter.array(key, storage) for key, storage in shader.storages.items()]
@@ -79,7 +80,6 @@ class _Emitter:
         self._indent = ""
         self._accessed: set[int] = set()
         self._is_wgpu = "wgpu" in shader.profile.features
-        self._warps_are_checked = shader.interface.threads == shader.profile.lanes
 
     def unused(self) -> list[int]:
         storages = self.shader.storages
@@ -221,9 +221,6 @@ class _Emitter:
         if op.scope == "warp" and "subgroup_barrier" in self.shader.profile.features:
             self.line("subgroupBarrier();")
             return
-        if op.scope == "warp" and not self._warps_are_checked:
-            check_warp_barriers(self.shader)
-            self._warps_are_checked = True
         if any(x.written and x.binding for x in self.shader.storages.values()):
             self.line("storageBarrier();")
         self.line("workgroupBarrier();")
