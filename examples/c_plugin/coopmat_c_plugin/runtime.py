@@ -12,11 +12,12 @@ RUNTIME = r"""
 #define BITS(T, U, bits) (((union { U raw; T value; }){bits}).value)
 #define SATURATED(T, x, low, high) (x != x ? 0 : x <= low ? (T)low : x >= high ? (T)high : (T)x)
 #define OFFERED(T, lane) ((const T *)offers[*thread_id / LANES * LANES + lane])
-#define PRINT(x) printf(_Generic(x, char *: "%s", double: "%g", int64_t: "%jd", default: "%ju"), x)
+#define FORMAT(x) _Generic(x, char *: "%s", double: "%.9g", int64_t: "%jd", default: "%ju")
+#define PRINT(x) printf(FORMAT(x), x)
 
 enum { STACK = 1 << 20 };
 static int thread_id[1], block_id[3], grid_size[3];
-static long arrivals[1 + THREADS / LANES];
+static long arrivals[2][THREADS];
 static char finished[THREADS];
 static ucontext_t scheduler, threads[THREADS];
 static const void *offers[THREADS];
@@ -24,12 +25,14 @@ static const char *failure;
 static void **arguments;
 static void kernel(void);
 
-static void meet(int group, int size) {
-    long goal = (arrivals[group]++ / size + 1) * size;
-    while (arrivals[group] < goal) swapcontext(&threads[*thread_id], &scheduler);
+/* Waits until each of these threads has come as often as this one, or has returned. */
+static void meet(long *counts, int first, int size) {
+    long goal = ++counts[*thread_id];
+    for (int i = first; i < first + size; i++)
+        while (counts[i] < goal && !finished[i]) swapcontext(&threads[*thread_id], &scheduler);
 }
-static void block_barrier(void) { meet(0, THREADS); }
-static void warp_barrier(void) { meet(1 + *thread_id / LANES, LANES); }
+static void block_barrier(void) { meet(arrivals[0], 0, THREADS); }
+static void warp_barrier(void) { meet(arrivals[1], *thread_id / LANES * LANES, LANES); }
 /* Lets the warp's other lanes read these registers, until the next warp_barrier. */
 static void offer(const void *registers) { offers[*thread_id] = registers; warp_barrier(); }
 static void run_thread(void) { kernel(); finished[*thread_id] = 1; }

@@ -33,8 +33,23 @@ def test_what_a_kernel_prints_stays_text(device, capfd):
         if cm.thread_id() == 0:
             print('%n"); */ é', x[0], cm.thread_id() - 3)
 
-    say.launch(np.array([1.5], "f4"), device=device)
-    assert capfd.readouterr().out == '%n"); */ é 1.5 -3\n'
+    say.launch(np.array([1.00390625], "f4"), device=device)
+    assert capfd.readouterr().out == '%n"); */ é 1.00390625 -3\n'
+
+
+def test_a_barrier_does_not_wait_for_threads_that_have_returned(device):
+    @cm.kernel
+    def reverse(x: cm.Tensor):
+        i = cm.thread_id()
+        if i >= len(x):
+            return
+        other = x[len(x) - 1 - i]
+        cm.barrier()
+        x[i] = other
+
+    x = np.arange(11, dtype=np.int32)
+    reverse.launch(x, warps=3, device=device)
+    assert x.tolist() == list(range(11))[::-1]
 
 
 @pytest.mark.slow
