@@ -52,9 +52,8 @@ class Backend:
         # No driver tells of spills, so this is all that the report can say of them.
         cells = len(tiling.corners()) * tiling.atom.elements_per_lane
         if cells > _USUAL_REGISTERS:
-            lowering.notes[f"{fragment.name} has {cells:,} cells in each thread: it may spill"] = (
-                None
-            )
+            note = f"{fragment.name} has {cells:,} cells in each thread: it may spill"
+            lowering.notes[note] = None
         return Registers.declare(lowering, fragment, tiling)
 
     @hookimpl

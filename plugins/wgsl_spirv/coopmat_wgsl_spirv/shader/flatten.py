@@ -77,7 +77,6 @@ class _Flattener(Scalars):
     ) -> None:
         super().__init__(kernel.index, ("SignedZeroInfNanPreserve", 32) in profile.float_modes)
         self.planned = planned
-        self.storages: dict[int, Storage] = {}
         self.matrices: dict[int, Opaque] = {}
         self.arguments: dict[ir.Value, Argument] = {}
         self.arguments_end = 0

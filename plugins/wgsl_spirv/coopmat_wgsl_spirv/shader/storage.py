@@ -11,6 +11,8 @@ from coopmat import ir
 from coopmat.ir import ops
 from coopmat_wgsl_spirv.profiles import Profile
 
+Access = ops.Load | ops.Store | ops.Atomic | ops.OpaqueLoad | ops.OpaqueStore
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -33,7 +35,7 @@ def plan(kernel: ir.Kernel, profile: Profile, bindings: Mapping[int, int]) -> di
     """The storage of each memory, by id. Memories with one of `bindings` share one."""
     accesses = collections.defaultdict(list)
     for op in ir.walk.walk(kernel.body):
-        if isinstance(op, ops.Load | ops.Store | ops.Atomic | ops.OpaqueLoad | ops.OpaqueStore):
+        if isinstance(op, Access):
             accesses[op.memory.id].append(op)
     groups = collections.defaultdict(list)
     for param in kernel.params:
@@ -46,9 +48,6 @@ def plan(kernel: ir.Kernel, profile: Profile, bindings: Mapping[int, int]) -> di
         storage = _storage(memories, together, binding, profile)
         planned |= {memory.id: storage for memory in memories}
     return planned
-
-
-Access = ops.Load | ops.Store | ops.Atomic | ops.OpaqueLoad | ops.OpaqueStore
 
 
 def _bytes(op: Access) -> int:

@@ -190,8 +190,7 @@ class _Emitter:
 
     def _item(self, memory: ir.Memory, offset: ir.Operand) -> str:
         m, storage = self.m, self.shader.storages[memory.id]
-        # A launch may pass one array twice.
-        array = m.array(identifier(storage.name, memory.id), storage, aliased=True)
+        array = m.array(identifier(storage.name, memory.id), storage)
         space, member = ("Workgroup", []) if storage.length else ("StorageBuffer", [m.number(0)])
         pointer = m.pointer(space, m.type(storage.cell, storage.width))
         return m.value("AccessChain", pointer, array, *member, self.get(offset))

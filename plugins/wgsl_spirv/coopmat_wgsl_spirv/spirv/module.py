@@ -99,7 +99,7 @@ class Module:
             self._globals.append(f"%{name}")
         return self.declare(name, f"Variable {self.pointer(space, kind)} {space}", *decorations)
 
-    def array(self, name: str, storage: Storage, aliased: bool) -> str:
+    def array(self, name: str, storage: Storage) -> str:
         item = self.type(storage.cell, storage.width)
         if storage.length:
             definition = f"TypeArray {item} {self.number(storage.length)}"
@@ -111,7 +111,8 @@ class Module:
         items = self.declare(f"array{item[1:]}", f"TypeRuntimeArray {item}", stride)
         block = self.declare(f"buffer{item[1:]}", f"TypeStruct {items}", "Block", "0 Offset 0")
         decorations = ["DescriptorSet 0", f"Binding {storage.binding}"]
-        decorations += ["Aliased"] * aliased + ["NonWritable"] * (not storage.written)
+        decorations += ["Aliased"]  # a launch may pass one array twice
+        decorations += ["NonWritable"] * (not storage.written)
         return self.variable(name, "StorageBuffer", block, *decorations)
 
     def lines(self, modes: list[str]) -> list[str]:
