@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +23,7 @@ from coopmat.runtime.array import Array, unpaired
 
 _OPERATORS = "Use the operators of coopmat.torch"
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
+_FRESH_BYTES = 4 << 20  # from here on, malloc may well give pages that were never touched
 _ELEMENTS: dict[Any, DType] = {}
 _PLACES: dict[Any, Torch] = {}  # by torch's device
 
@@ -48,7 +51,7 @@ class Torch(Library):
         self.stream = functools.partial(current, place.index)  # type: ignore[method-assign]
 
     def empty(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-        return beside.new_empty(shape, dtype=torch_dtype(dtype))
+        return _on_huge_pages(beside.new_empty(shape, dtype=torch_dtype(dtype)))
 
     def scratch(self, beside: Any, shape: tuple[int, ...], dtype: DType) -> Array | None:
         if not hasattr(torch, dtype.numpy_name):
@@ -74,8 +77,9 @@ class Torch(Library):
             return None
         shape, dtype = tuple(result.shape), result.dtype
         if result.is_cpu:
-            make = torch._C._dynamo.guards._empty_strided_cpu
-            return functools.partial(make, shape, result.stride(), dtype)
+            empty = torch._C._dynamo.guards._empty_strided_cpu
+            make = functools.partial(empty, shape, result.stride(), dtype)
+            return make if result.nbytes < _FRESH_BYTES else lambda: _on_huge_pages(make())
         template = result.new_empty(()).expand(shape)  # has one element, and the device
         return functools.partial(torch.empty_like, template, memory_format=torch.contiguous_format)
 
@@ -84,6 +88,16 @@ class Torch(Library):
 
     def wrote(self, owner: Any) -> None:
         increment_version(owner)  # so that autograd refuses the values that it had saved
+
+
+def _on_huge_pages(tensor: Any) -> Any:
+    """As NumPy asks for. Faulting in small pages takes longer than a shallow product does."""
+    if tensor.is_cpu and tensor.nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr()
+        skip = -start % mmap.PAGESIZE
+        pages = ctypes.c_void_p(start + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.pythonapi.madvise(*pages, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 @functools.cache
