@@ -1,16 +1,17 @@
-"""Causal flash attention in one kernel, for any target.
+"""Causal flash attention: two products with a softmax between them, in one kernel.
 
-Run `python examples/flash_attention.py [DEVICE]`, with a device such as cpu or emu:sm_80.
+The rows' maxima and sums are fragments of one column, which broadcast as in NumPy. The weights go
+from the first product into the second without leaving the registers.
 """
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
+from ladder import chosen_device, extents, report
 
 import coopmat as cm
-from coopmat import Fragment, Role
+from coopmat import Fragment, Role, testing
 
 QUERIES, KEYS, SIZE = 64, 32, 32  # of one step
 
@@ -49,18 +50,21 @@ def flash(q: cm.Tensor, k: cm.Tensor, v: cm.Tensor, out: cm.Tensor) -> None:
         cm.store(out[head, top:], acc / total)
 
 
-def main(device: str | None = None) -> None:
-    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 150, SIZE)).astype(np.float16)
-    out = np.empty(q.shape, np.float32)
+def main(device: cm.Device) -> None:
+    heads, length = 2, extents(device)[0]
+    inputs = np.random.default_rng(0).standard_normal((3, heads, length, SIZE)).astype(np.float16)
+    q, k, v = map(device.array, inputs)
+    out = device.empty(q.shape, cm.f32)
     grid = cm.tile_count(out.shape, (QUERIES, SIZE))
-    flash.launch(q, k, v, out, grid=grid, warps=4, device=device)
 
-    scores = q.astype(np.float64) @ k.swapaxes(1, 2) / math.sqrt(SIZE)
-    weights = np.tril(np.exp(scores))
-    expected = weights @ v / weights.sum(-1, keepdims=True)
-    np.testing.assert_allclose(out, expected, atol=2e-3)
-    print(f"right: the largest error is {np.abs(out - expected).max():.1e}")
+    def launch() -> None:
+        flash.launch(q, k, v, out, grid=grid, warps=4, device=device)
+
+    launch()
+    expected = testing.attention_reference(*inputs[:, None], causal=True)
+    testing.assert_within(out, expected.out[0], expected.out_bound[0])
+    report(device, launch, 2 * heads * length * length * SIZE)  # two products, half of each
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(chosen_device(__doc__))
