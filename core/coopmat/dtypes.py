@@ -44,10 +44,12 @@ class DType:
 
     @functools.cached_property
     def is_float(self) -> bool:
+        """Whether it is a float of any width."""
         return self.kind == "float"
 
     @functools.cached_property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer. `cm.boolean` is not."""
         return self.kind in ("int", "uint")
 
     @functools.cached_property

@@ -81,15 +81,18 @@ class MmaSpec(BaseModel):
 
     @property
     def is_emulated(self) -> bool:
+        """Whether core made this row up, for types that the target has no instruction for."""
         return self.instruction.startswith(EMULATED)
 
     def __hash__(self) -> int:
         return hash(self.instruction)
 
     def layout(self, role: Role) -> Layout:
+        """Which lane holds which cell of the matrix in that role."""
         return self.layouts[role]
 
     def dtype(self, role: Role) -> DType:
+        """The type of the matrix in that role."""
         return {Role.A: self.a, Role.B: self.b, Role.ACC: self.acc}[role]
 
     def pictures(self, only: Role | None = None) -> list[picture.Grid]:
@@ -113,14 +116,17 @@ class MmaSpec(BaseModel):
     # So that a spec can stand wherever a Shape does.
     @property
     def m(self) -> int:
+        """The rows of A and of the accumulator."""
         return self.shape.m
 
     @property
     def n(self) -> int:
+        """The columns of B and of the accumulator."""
         return self.shape.n
 
     @property
     def k(self) -> int:
+        """The columns of A and the rows of B."""
         return self.shape.k
 
     # The manual level: a lane's registers are a list of numbers, in the order of the layout.
@@ -150,6 +156,7 @@ class MmaSpec(BaseModel):
         )
 
     def vectors_per_lane(self, role: Role) -> int:
+        """How many runs of `vector_size` elements a lane's list has."""
         return self.elems_per_lane(role) // self.vector_size(role)
 
     def position_of_nth(self, lane: Any, element: Any, role: Role) -> tuple[Any, Any]:

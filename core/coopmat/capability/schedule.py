@@ -49,6 +49,8 @@ class AttentionProblem:
 
 @dataclass(frozen=True)
 class Schedule:
+    """How `cm.matmul` or `cm.attention` is cut up among blocks and warps."""
+
     tile: Shape  # what one block multiplies in one step
     warps: int
     stages: int | None = None  # how many steps' tiles a pipeline holds at once

@@ -23,6 +23,8 @@ Feature = Literal["exp2", "any_alignment", "masked_access", "load_matrix", "stor
 
 
 class Target(BaseModel):
+    """What a kernel is compiled for: matrix instructions and limits. `cm.target` gives one."""
+
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
 
     name: str

@@ -32,6 +32,8 @@ class _Scope:
 
 
 class Optimizer(Builder):
+    """A builder that folds, reuses and hoists each op as it is given it."""
+
     def __init__(self, index: DType) -> None:
         super().__init__(index)
         self._scopes = [_Scope(self.ops)]

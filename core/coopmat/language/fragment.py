@@ -126,10 +126,12 @@ class Fragment:
 
     @property
     def role(self) -> Role:
+        """Its place in a product."""
         return self.ir.role
 
     @property
     def dtype(self) -> DType:
+        """The type of its cells."""
         return self.ir.dtype
 
     @property
@@ -151,6 +153,7 @@ class Fragment:
         return made._in_order(self.ir.k_order) if same_role else made
 
     def fill(self, value: Any) -> None:
+        """Puts `value` in every cell."""
         current().emit(ops.FragmentFill, self.ir, cell_value(value, self.dtype))
 
     def assign(self, source: Fragment) -> Fragment:
@@ -161,6 +164,7 @@ class Fragment:
         return self
 
     def copy(self) -> Fragment:
+        """A new fragment with the same cells."""
         return self.like().assign(self)
 
     def map(

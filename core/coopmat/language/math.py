@@ -94,16 +94,19 @@ def where(condition: Any, a: Any, b: Any) -> Expr:
 
 @_elementwise
 def isnan(x: Any) -> Expr:
+    """Whether `x` is NaN."""
     return _real(x) != _real(x)
 
 
 @_elementwise
 def isinf(x: Any) -> Expr:
+    """Whether `x` is infinite, of either sign."""
     return abs(_real(x)) == math.inf
 
 
 @_elementwise
 def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
 
@@ -136,12 +139,14 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
 
 @_elementwise
 def exp(x: Any) -> Expr:
+    """`e ** x`."""
     m, n = _exp_parts(_real(x))
     return _scaled(m + 1, n)
 
 
 @_elementwise
 def exp2(x: Any) -> Expr:
+    """`2 ** x`."""
     x = _clamped(_real(x), 1)
     return _scaled(_expm1_near_zero((x - rint(x)) * math.log(2)) + 1, rint(x))
 
@@ -191,6 +196,7 @@ def log(x: Any) -> Any:
 
 @_elementwise
 def log2(x: Any) -> Any:
+    """The logarithm to base 2."""
     return _logarithm(_real(x), lambda n, ln_m: fma(ln_m, 1 / math.log(2), n))
 
 
@@ -226,6 +232,7 @@ def pow(x: Any, y: Any) -> Any:
 
 @_elementwise
 def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
     x = _real(x)
     m, n = _exp_parts(-2 * abs(x))
     power = _scaled(x.builder.expr(1.0, x.dtype), n)
@@ -236,6 +243,7 @@ def tanh(x: Any) -> Any:
 
 @_elementwise
 def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`, without overflow."""
     x = _real(x)
     small = exp(-abs(x))
     return where(x < 0, small, 1.0) / (1 + small)
@@ -281,6 +289,7 @@ def _erfc_of_size(x: Expr) -> Any:
 
 @_elementwise
 def erf(x: Any) -> Any:
+    """The error function."""
     x = _real(x)
     factor = 2 / math.sqrt(math.pi)
     series = [factor * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in _terms(x, 9, 17)]
@@ -319,11 +328,11 @@ def _sine(x: Expr, more_turns: int) -> Any:
 
 @_elementwise
 def sin(x: Any) -> Any:
-    """NaN past 2**40 radians."""
+    """The sine. It is NaN past `2**40` radians."""
     return _sine(_real(x), 0)
 
 
 @_elementwise
 def cos(x: Any) -> Any:
-    """NaN past 2**40 radians."""
+    """The cosine. It is NaN past `2**40` radians."""
     return _sine(_real(x), 1)

@@ -65,14 +65,17 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.memory.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> Tensor:
+        """A view with the axes reversed."""
         cut = self.cut
         cut = cut and cut._replace(axes=cut.axes[::-1], to_edge=cut.to_edge[::-1])
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1], cut=cut)

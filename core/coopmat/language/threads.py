@@ -75,7 +75,7 @@ def barrier() -> None:
 
 
 def warp_barrier() -> None:
-    """The same among the lanes of one warp."""
+    """As `barrier`, among the lanes of one warp."""
     current().barrier("warp")
 
 

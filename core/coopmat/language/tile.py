@@ -78,10 +78,12 @@ def column_max(fragment: Fragment, seed: Any = None) -> Fragment:
 
 
 def row_sum(fragment: Fragment) -> Fragment:
+    """The sum of each row, as a fragment of one column and at least 32 bits."""
     return reduce(fragment, operator.add, 1, 0)
 
 
 def column_sum(fragment: Fragment) -> Fragment:
+    """As `row_sum`, for each column."""
     return reduce(fragment, operator.add, 0, 0)
 
 

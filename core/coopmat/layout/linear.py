@@ -13,7 +13,7 @@ from coopmat.errors import UnsupportedError
 from coopmat.layout import picture
 from coopmat.layout.opaque import Opaque
 
-Cell = tuple[int, int]
+Cell = tuple[int, int]  # A row and a column, or a step between two cells.
 
 
 class Matrices(NamedTuple):
@@ -79,14 +79,17 @@ class Layout(BaseModel):
 
     @property
     def lanes(self) -> int:
+        """How many lanes it covers."""
         return 1 << len(self.lane_bases)
 
     @property
     def elements_per_lane(self) -> int:
+        """The length of a lane's list, which counts duplicates and padding."""
         return 1 << len(self.element_bases)
 
     @functools.cached_property
     def shape(self) -> Cell:
+        """The rows and columns of its matrix."""
         steps = [(0, 0), *(basis for basis in self.lane_bases + self.element_bases if basis)]
         rows, cols = (1 << max(axis).bit_length() for axis in zip(*steps))
         return rows, cols

@@ -98,10 +98,12 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """In values, not bytes."""
         return self.cells.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.cells.ndim
 
     @property

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("coopmat")
-hookimpl = pluggy.HookimplMarker("coopmat")
+hookimpl = pluggy.HookimplMarker("coopmat")  # Marks a function or method as a hook.
 
 
 class PluginHooks:

@@ -151,10 +151,12 @@ class Array:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     def kind(self) -> tuple[Any, ...]:
@@ -192,6 +194,7 @@ class Array:
 
     @property
     def T(self) -> Array:
+        """A view with the axes reversed."""
         return self.viewed(self.shape[::-1], self.strides[::-1])
 
     def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0) -> Array:

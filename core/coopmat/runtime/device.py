@@ -41,7 +41,7 @@ class Program(Protocol):
 
 
 class Device(abc.ABC):
-    """Runs kernels on the host's own memory. A device with memory of its own is `Accelerator`."""
+    """What runs kernels. This base uses the host's memory; an `sdk.Accelerator` has its own."""
 
     name: str
     target: Target

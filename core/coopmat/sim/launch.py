@@ -50,6 +50,8 @@ def shared_cell(offsets: Mapping[Memory, int], byte: int) -> str:
 
 @dataclass
 class Launch:
+    """What an engine needs to know of a launch, beside the code and the grid."""
+
     arrays: Sequence[Region] = ()
     target: Target | None = None  # whose table describes the matrix instructions
     bit_exact: bool = False

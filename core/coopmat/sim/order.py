@@ -23,6 +23,8 @@ _ACTORS = 160
 
 
 class Agent(NamedTuple):
+    """What accesses memory while a block's threads run on, such as a copy engine."""
+
     name: str  # of what it does, such as "a bulk copy"
     key: Hashable  # which one of the block's it is
     hint: str  # how to wait for it

@@ -14,6 +14,8 @@ _HINT = "Check the offset and the stride against the array's size."
 
 
 class Span(NamedTuple):
+    """The addresses that one region takes up in an address space."""
+
     space: str
     start: int
     size: int

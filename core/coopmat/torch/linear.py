@@ -63,6 +63,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         return weight_of(*parts, self.format, self.in_features, self.global_scale)
 
     def forward(self, x: Tensor) -> Tensor:
+        """`x @ weight.T + bias`, for `x` of `[..., in_features]`."""
         if x.shape[-1:] != (self.in_features,):
             raise ArgumentError(f"x has shape {tuple(x.shape)}, not [..., {self.in_features}]")
         data, scales, bias = self.weight_data, self.weight_scales, self.bias
@@ -77,6 +78,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         return matmul(x, described[1], c=bias)
 
     def extra_repr(self) -> str:
+        """The sizes and the format, for printing a model."""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format}"
