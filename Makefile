@@ -23,7 +23,7 @@ TEST_PACKAGES += nvidia-cuda-nvcc nvidia-cuda-nvdisasm
 TOOL_PACKAGES += nvidia-cuda-nvcc-cu12 triton
 endif
 
-.PHONY: demo test lint tools test-slow test-all test-pythons conform dist wheels gpu-check
+.PHONY: demo test lint docs tools test-slow test-all test-pythons conform dist wheels gpu-check
 .DELETE_ON_ERROR:
 
 demo: .venv/.installed
@@ -38,6 +38,9 @@ lint: .venv/.testing
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/check_packaging.py
+
+docs: .venv/.installed
+	$(BIN)/python scripts/make_docs.py
 
 tools: .venv/.tools .tools/env.sh .tools/dawn/.installed
 	@sh scripts/chromium.sh
