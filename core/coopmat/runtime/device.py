@@ -24,9 +24,10 @@ Evidence = Literal["simulated", "emulated", "software driver", "hardware"]
 class Program(Protocol):
     """A kernel that is loaded on a device.
 
-    To make repeated calls cheaper, it may also have `bind(arguments, grid, varying)`, which gives
-    a function of `(stream, *values)`. That launches with `arguments`, but for those at the indices
-    `varying`, whose values it is given: an array's `base`, or a number. It must keep no array.
+    To make repeated calls cheaper, it may also have `coopmat_bind(arguments, grid, varying)`,
+    which gives a function of `(stream, *values)` and keeps no array. That launches with
+    `arguments`, but for those at the indices `varying`, whose values it is given: an array's
+    `base`, or a number.
     If the program's `reads_numpy` is true, a NumPy array may stand for its own address.
     """
 

@@ -66,7 +66,7 @@ class Kernel:
             inspect.Parameter.POSITIONAL_OR_KEYWORD
         }  # so `bind` can be spared
         self._shortcuts = Shortcuts()
-        self._key_tables: dict[Any, list[dict[type, keys.Key]]] = {}
+        self._key_readers: dict[Any, Callable[..., Any]] = {}
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}
 
     def __repr__(self) -> str:
@@ -97,8 +97,7 @@ class Kernel:
         key: Any
         try:
             where = environment(DEFAULT_DEVICE) if device is None else device
-            parts = [table[type(x)](x) for table, x in zip(self._key_tables[form], values)]
-            key = form, grid, warps, stages, where, stream is None, *parts
+            key = self._key_readers[form](*values), form, grid, warps, stages, where, stream is None
             known = self._shortcuts.known.get(key, ())
         except keys.UNKNOWN:
             key, known = None, ()
@@ -111,7 +110,7 @@ class Kernel:
         step.run(chosen, stream)
         names = self._names(len(args), kwargs)
         if key is None:
-            self._key_tables[form] = [_KEYS[self._annotations[name]] for name in names]
+            self._key_readers[form] = keys.reader([_KEYS[self._annotations[x]] for x in names])
             for name, value in zip(names, values):
                 if type(array := given.get(name)) is Array:
                     introduce(value, array)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,20 @@ def _unknown(item: Any) -> None:
 def constant(item: Any) -> Hashable:
     """Of a compile-time argument. What it holds is for the kernel's captures to check."""
     return token(item, _unknown)
+
+
+def reader(tables: Sequence[Mapping[type, Key]]) -> Callable[..., Any]:
+    """A function that gives the keys of its arguments, each by its table."""
+    made: Callable[..., Any] = _unrolled(len(tables))(*tables)
+    return made
+
+
+@functools.cache
+def _unrolled(count: int) -> Any:
+    """A loop would take as long again."""
+    tables, values = (", ".join(f"{stem}{i}" for i in range(count)) for stem in "tx")
+    parts = "".join(f"t{i}[type(x{i})](x{i}), " for i in range(count))
+    return eval(f"lambda {tables}: lambda {values}: ({parts})")
 
 
 class _Constants(dict[type, Key]):

@@ -176,7 +176,7 @@ class Writer:
                 self._work.append(f"{self._keep(array.library.wrote)}({owner})")
         program, params = step.variant.program(self._device), step.variant.params(step.arguments)
         varying = [i for i, x in enumerate(params) if type(x) in (Array, _Number)]
-        if bind := getattr(program, "bind", None):
+        if bind := getattr(program, "coopmat_bind", None):
             specimens = [x.value if type(x) is _Number else x for x in params]
             direct = getattr(program, "reads_numpy", False)
             values = ", ".join(self._value(params[i], direct) for i in varying)

@@ -50,9 +50,9 @@ class _Program:
         self.pack = struct.Struct(f"={len(launcher.FIELDS) + len(HEADER)}q{codes}").pack
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
-        self.bind(arguments, grid, ())(stream)
+        self.coopmat_bind(arguments, grid, ())(stream)
 
-    def bind(
+    def coopmat_bind(
         self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]
     ) -> Callable[..., object]:
         blocks = grid[0] * grid[1] * grid[2]

@@ -162,7 +162,7 @@ class _Loaded:
         if answer[0]:
             checked(f"launch {entry}", answer)
 
-    def bind(
+    def coopmat_bind(
         self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]
     ) -> Callable[..., None]:
         _, entry, parameters, threads, shared_bytes = self._image

@@ -92,11 +92,11 @@ class Mapped:
         else:
             self._plain()(arguments, grid, stream)
 
-    def bind(self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]) -> Any:
+    def coopmat_bind(self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]) -> Any:
         numbers = addressed(arguments)
         if self._recipe.start(numbers, grid, self._resident) is None:
             plain: Any = self._plain()
-            return plain.bind(arguments, grid, varying)
+            return plain.coopmat_bind(arguments, grid, varying)
         pack, binding = self._image.parameters.only(varying).pack_numbers, object()
 
         def launch(stream: Any, *values: Any) -> None:
