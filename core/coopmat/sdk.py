@@ -22,10 +22,11 @@ from coopmat.layout import Cell, Grid, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
 from coopmat.lock import exclusive
 from coopmat.plugin import hookimpl
+from coopmat.runtime import kernel_log
 from coopmat.runtime.cache import cached
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
-from coopmat.runtime.native import Owner, Parameters
+from coopmat.runtime.native import Numbers, Owner, Parameters, device_index, with_room
 from coopmat.runtime.simulator import CheckingDevice
 from coopmat.runtime.streams import OnStream
 from coopmat.sim import rounding
@@ -62,6 +63,7 @@ __all__ = [
     "Location",
     "Lowering",
     "MatmulProblem",
+    "Numbers",
     "OnStream",
     "Opaque",
     "Optimizer",
@@ -85,9 +87,11 @@ __all__ = [
     "cached",
     "cluster_batches",
     "conversions",
+    "device_index",
     "exclusive",
     "fragments",
     "hookimpl",
+    "kernel_log",
     "lane_step",
     "llvm_text",
     "load_matrices",
@@ -100,4 +104,5 @@ __all__ = [
     "steps",
     "store_matrices",
     "warp_corner",
+    "with_room",
 ]

@@ -1,16 +1,23 @@
-"""What the bindings of all drivers need: packed arguments, and resources that free themselves."""
+"""What the bindings of all drivers need: names, packed arguments and resources."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import os
+import re
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from coopmat import ir
 from coopmat.dtypes import DType, f32, f64, i32, i64, u32, u64
+from coopmat.errors import DeviceError
+
+T = TypeVar("T")
 
 _CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f", f64: "d"}
 
@@ -63,4 +70,28 @@ class Owner:
 
     def __init__(self, release: Callable[..., object], *resource: Any) -> None:
         # Not at exit: the user's exit handlers may still read it, and the driver frees it anyway.
-        weakref.finalize(self, release, *resource).atexit = False
+        weakref.finalize(self, _release, os.getpid(), release, *resource).atexit = False
+
+
+def _release(process: int, release: Callable[..., object], *resource: Any) -> None:
+    if os.getpid() == process:  # a forked child shares the open device, and would free the parent's
+        release(*resource)
+
+
+def with_room(allocate: Callable[[], T]) -> T:
+    """Tries again after a `DeviceError`, as dead arrays in reference cycles may hold the memory."""
+    with contextlib.suppress(DeviceError):
+        return allocate()
+    gc.collect()
+    return allocate()
+
+
+def device_index(name: str, count: int, hint: str) -> int:
+    """The number in a name like "gpu:1", which is 0 if it is left out and must be below `count`."""
+    kind, colon, number = name.partition(":")
+    if colon and not re.fullmatch("[0-9]{1,9}", number):
+        raise DeviceError(f"there is no device {name!r}", hint=f"Name one by number: {kind}:0.")
+    if (index := int(number or 0)) >= count:
+        shown = f"{count} GPU{'s' * (count != 1)}"
+        raise DeviceError(f"there is no {kind}:{index}: the driver shows {shown}", hint=hint)
+    return index

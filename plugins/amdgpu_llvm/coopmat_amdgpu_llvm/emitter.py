@@ -8,7 +8,7 @@ from __future__ import annotations
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops, walk
-from coopmat.sdk import NARROW_LIMIT, LlvmEmitter, Typed, llvm_text
+from coopmat.sdk import NARROW_LIMIT, LlvmEmitter, Typed, kernel_log, llvm_text
 from coopmat_amdgpu_llvm import intrinsics, log, table
 from coopmat_amdgpu_llvm.chips import Chip
 
@@ -47,7 +47,7 @@ class Emitter(LlvmEmitter):
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         super().__init__(kernel, any_alignment=False)
         self.chip = chip
-        self.messages: list[log.Message] = []
+        self.messages: list[kernel_log.Message] = []
         self._thread_ids: set[ir.Operand] = set()
         self._buffers: dict[int, Typed] = {}
         self._sums: dict[ir.Operand, tuple[ir.Operand, ...]] = {}
@@ -222,8 +222,8 @@ class Emitter(LlvmEmitter):
             raise cm.UnsupportedError(f"{self.chip.name} has no intrinsic {op.name}", op.location)
         self.f.call("void", "llvm.amdgcn.sched.barrier", _ZERO)
 
-    def _message(self, message: log.Message) -> Typed:
-        self.messages.append(message)
+    def _message(self, *parts: str | ir.Operand) -> Typed:
+        self.messages.append(kernel_log.Message.of(parts))
         return Typed("i64", str(len(self.messages)))
 
     def _log_word(self, position: str | int) -> Typed:
@@ -231,14 +231,14 @@ class Emitter(LlvmEmitter):
 
     def emit_print(self, op: ops.Print) -> None:
         f, (fits, done) = self.f, map(self.f.fresh, ("fits", "printed"))
-        record = [self._message([p if isinstance(p, str) else [p.dtype.name] for p in op.parts])]
+        record = [self._message(*op.parts)]
         record += [self.get(part) for part in op.parts if not isinstance(part, str)]
-        claim = f"atomicrmw add {self._log_word(1)}, i64 {len(record)}{self.atomic_scope} monotonic"
-        first = f.let("i64", claim)
-        room = f.let("i1", f"icmp ule {first}, {log.WORDS - log.HEADER_WORDS - len(record)}")
+        used, count = self._log_word(kernel_log.USED), len(record)
+        first = f.let("i64", f"atomicrmw add {used}, i64 {count}{self.atomic_scope} monotonic")
+        room = f.let("i1", f"icmp ule {first}, {log.WORDS - kernel_log.RECORDS - count}")
         f.do(f"br {room}, label %{fits}, label %{done}")
         f.start(fits)
-        for position, word in enumerate(record, log.HEADER_WORDS):
+        for position, word in enumerate(record, kernel_log.RECORDS):
             at = self._log_word(f.let("i64", f"add {first}, {position}").name)
             f.do(f"store {word}, {at}, align 8")
         f.jump(done)
@@ -247,7 +247,7 @@ class Emitter(LlvmEmitter):
         f, (fails, holds) = self.f, map(self.f.fresh, ("fails", "holds"))
         f.do(f"br {self.get(op.condition)}, label %{holds}, label %{fails}")
         f.start(fails)
-        f.do(f"store {self._message([op.message])}, {self._log_word(0)}, align 8")
+        f.do(f"store {self._message(op.message)}, {self._log_word(kernel_log.FAILED)}, align 8")
         f.do(self.exit_instruction)
         f.start(holds)
 

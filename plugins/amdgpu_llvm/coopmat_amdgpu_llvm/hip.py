@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +11,16 @@ from typing import Any
 import numpy as np
 
 import coopmat as cm
-from coopmat.sdk import Accelerator, Grid, Owner, Parameters, Program
+from coopmat.sdk import (
+    Accelerator,
+    Grid,
+    Owner,
+    Parameters,
+    Program,
+    device_index,
+    kernel_log,
+    with_room,
+)
 from coopmat_amdgpu_llvm import DLPACK_ROCM, log
 from coopmat_amdgpu_llvm.chips import Chip
 from coopmat_amdgpu_llvm.emitter import entry_name
@@ -123,10 +130,7 @@ class Gpu(Accelerator):
             return pointer.value, Owner(self._release, hip.hipFree, pointer)
 
     def allocate(self, size: int) -> tuple[int, object]:
-        with contextlib.suppress(cm.DeviceError):
-            return self._allocate(size)
-        gc.collect()  # dead arrays in reference cycles may be what holds the memory
-        return self._allocate(size)
+        return with_room(lambda: self._allocate(size))
 
     def upload(self, address: int, host_address: int, size: int) -> None:
         with self._current("copy to the GPU") as hip:
@@ -160,10 +164,8 @@ class Gpu(Accelerator):
             function = hip.hipModuleGetFunction(module, name)
 
         def launch(values: Sequence[Any], grid: Grid, stream: Any, _: Owner = owner) -> None:
-            packed, handle = (
-                buffer.from_buffer_copy(parameters.pack(values)),
-                _stream_handle(stream),
-            )
+            packed = buffer.from_buffer_copy(parameters.pack(values))
+            handle = _stream_handle(stream)
             with self._current(f"launch {name}") as hip:
                 hip.hipModuleLaunchKernel(function, *grid, kernel.threads, 1, 1, 0, handle, packed)
 
@@ -173,7 +175,7 @@ class Gpu(Accelerator):
                 return
             words = self.array(np.zeros(log.WORDS, np.uint64))
             launch([*arguments, *grid, words.address], grid, stream)
-            log.replay(messages, words.numpy())
+            kernel_log.replay(messages, words.numpy())
 
         return run
 
@@ -194,13 +196,5 @@ def present() -> list[str]:
 
 
 def open_device(name: str) -> Gpu:
-    found = re.fullmatch(r"hip(?::([0-9]{1,9}))?", name)
-    if found is None:
-        raise cm.DeviceError(f"there is no device {name!r}", hint="Name a GPU by number: hip:0.")
-    index, count = int(found[1] or 0), _count()
-    if index >= count:
-        raise cm.DeviceError(
-            f"there is no hip:{index}: HIP shows {count} GPU{'s' * (count != 1)}",
-            hint="They count from 0, among those that HIP_VISIBLE_DEVICES names.",
-        )
-    return Gpu(index)
+    hint = "They count from 0, among those that HIP_VISIBLE_DEVICES names."
+    return Gpu(device_index(name, _count(), hint))

@@ -95,11 +95,10 @@ def _chatter():
 
 
 def test_printing_more_than_the_log_holds_says_that_the_rest_is_lost(capsys):
-    _chatter.launch(grid=100, warps=16, device="emu:gfx942")
+    with pytest.warns(UserWarning, match="the rest is lost"):
+        _chatter.launch(grid=100, warps=16, device="emu:gfx942")
 
-    lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == (log.WORDS - log.HEADER_WORDS) // 2 + 1
-    assert "lost" in lines[-1]
+    assert len(capsys.readouterr().out.splitlines()) == log.WORDS // 2 - 1
 
 
 def test_a_fragment_far_larger_than_the_registers_is_refused():

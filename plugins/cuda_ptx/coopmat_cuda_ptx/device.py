@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import gc
-import re
 import sys
 import warnings
 from typing import Any, ClassVar
 
 import coopmat as cm
-from coopmat.sdk import Accelerator, Parameters, Program
+from coopmat.sdk import Accelerator, Parameters, Program, device_index, with_room
 from coopmat_cuda_ptx.architectures import LISTED
 from coopmat_cuda_ptx.drivers import (
     Driver,
@@ -113,10 +111,7 @@ class Gpu(Accelerator):
 
     def allocate(self, size: int) -> tuple[int, object]:
         size = min(size, sys.maxsize)  # so that the driver is what refuses it, whatever its size
-        with contextlib.suppress(cm.DeviceError):
-            return self.driver.allocate(size)
-        gc.collect()  # dead arrays in reference cycles may be what holds the memory
-        return self.driver.allocate(size)
+        return with_room(lambda: self.driver.allocate(size))
 
     def allocate_on(self, stream: Any, size: int) -> tuple[int, object]:
         return self.driver.allocate_on(0 if stream is None else stream, min(size, sys.maxsize))
@@ -166,19 +161,8 @@ def open_device(name: str) -> Gpu:
         gpu = cm.device(plain)
         assert isinstance(gpu, Gpu)
         return gpu.restricted(family)
-    found = re.fullmatch(r"(cuda|pycuda)(?::([0-9]{1,9}))?", name)
-    if found is None:
-        kind = name.partition(":")[0]
-        raise cm.DeviceError(
-            f"there is no device {name!r}", hint=f"Name a GPU by number: {kind}:0."
-        )
-    kind, index = found[1], int(found[2] or 0)
-    count = bindings.count()
-    if index >= count:
-        raise cm.DeviceError(
-            f"there is no {kind}:{index}: the NVIDIA driver shows {count} GPU{'s' * (count != 1)}",
-            hint="They count from 0, among those that CUDA_VISIBLE_DEVICES names.",
-        )
+    hint = "They count from 0, among those that CUDA_VISIBLE_DEVICES names."
+    kind, index = name.partition(":")[0], device_index(name, bindings.count(), hint)
     if kind == "cuda":
         return Gpu(f"cuda:{index}", bindings.Bindings(index), index)
     try:

@@ -4,38 +4,24 @@ from __future__ import annotations
 
 import abc
 import atexit
-import ctypes
-import gc
 import itertools
 import os
-import re
-import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import coopmat as cm
-from coopmat.sdk import Accelerator, Grid, Program
-from coopmat_wgsl_spirv.shader import log
+from coopmat.sdk import Accelerator, Grid, Numbers, Program, kernel_log, with_room
 from coopmat_wgsl_spirv.shader.interface import Interface, dispatch
 
 # Neither API gives addresses, so ours are made up: a buffer's number above an offset in it.
 _OFFSET_BITS = 40
 _BINDING_ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 _numbers = itertools.count(1)
-
-_FORMATS: dict[cm.DType, tuple[str, Callable[[Any], Any]]] = {
-    cm.i32: ("i", int),
-    cm.u32: ("I", int),
-    cm.i64: ("q", int),
-    cm.u64: ("Q", int),
-    cm.f32: ("f", lambda number: ctypes.c_float(number).value),  # which overflows to infinity
-    cm.f64: ("d", float),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +31,7 @@ class Buffer:
     handle: Any
     size: int
     address: int
+    owner: object = None  # if the handle does not free itself
 
 
 class Binding(NamedTuple):
@@ -100,13 +87,16 @@ class ShaderDevice(Accelerator):
                 hint="Work on the array in parts.",
             )
         number = next(_numbers)
-        with self.lock:
+
+        def attempt() -> Buffer:
             try:
-                buffer = self.create(size, number << _OFFSET_BITS)
-            except cm.DeviceError:  # running work and reference cycles may hold the memory
-                self.wait()
-                gc.collect()
-                buffer = self.create(size, number << _OFFSET_BITS)
+                return self.create(size, number << _OFFSET_BITS)
+            except cm.DeviceError:
+                self.wait()  # running work may hold the memory
+                raise
+
+        with self.lock:
+            buffer = with_room(attempt)
             self._buffers[number] = buffer
         return buffer.address, buffer
 
@@ -157,15 +147,9 @@ class ShaderProgram(Program):
                 f"and a shader on {device.name} has {device.limits.bindings}",
                 hint="Each array takes one, and print and assert another. Pass fewer arrays.",
             )
-        layout, end = "<", 0
-        for argument in interface.arguments:
-            layout += f"{argument.offset - end}x{_FORMATS[argument.dtype][0]}"
-            end = argument.offset + argument.dtype.itemsize
-        self._pack = struct.Struct(f"{layout}{interface.arguments_bytes - end}x").pack
-        params = list(enumerate(interface.arguments[3:]))
+        self._numbers = Numbers([x.dtype for x in interface.arguments])
+        params = enumerate(interface.arguments[3:])
         self._arrays = [(i, x.name) for i, x in params if x.kind == "start"]
-        # Extents and strides, which have bounds, are Python's ints already.
-        self._scalars = [(i, _FORMATS[x.dtype][1]) for i, x in params if x.low is None]
         self._log = device.empty(interface.log.bytes // 4, cm.u32) if interface.log else None
         self._only_reports = interface.log and not any(x.written for x in interface.buffers)
         self._clear_log()
@@ -200,13 +184,13 @@ class ShaderProgram(Program):
         bindings = self.bindings([values[i] for i, _ in self._arrays])
         for (i, _), (buffer, offset, _) in zip(self._arrays, bindings):
             values[i] = (values[i].base - buffer.address - offset) // values[i].dtype.itemsize
-        for i, convert in self._scalars:
-            values[i] = convert(values[i])
+        packed = self._numbers.pack_numbers([*grid, *values])
+        packed = packed.ljust(self.interface.arguments_bytes, b"\0")
         with device.lock:
             if self._log is not None:
                 bindings.append(Binding(self._log.owner, 0, self._log.owner.size))
                 device.unreported[self] = None
-            self.submit(bindings, self._pack(*grid, *values), dispatch(grid[0] * grid[1] * grid[2]))
+            self.submit(bindings, packed, dispatch(grid[0] * grid[1] * grid[2]))
         if self._only_reports:  # so no result will be waited for
             device.synchronize()
 
@@ -214,22 +198,11 @@ class ShaderProgram(Program):
         assert self._log is not None and self.interface.log
         words = np.empty(self._log.shape, np.uint32)
         self.device.read(self._log.owner, 0, words.ctypes.data, words.nbytes)
-        if words[: log.RECORDS].any():
+        if words[: kernel_log.RECORDS].any():
             self._clear_log()
-            log.report(self.interface.log, words)
+            kernel_log.replay(self.interface.log.messages, words)
 
     def _clear_log(self) -> None:
         if self._log is not None:
             zeros = np.zeros(self._log.shape, np.uint32)
             self.device.upload(self._log.address, zeros.ctypes.data, zeros.nbytes)
-
-
-def index_of(name: str, count: int, hint: str) -> int:
-    """The number in a device's name, which is 0 if it is left out."""
-    kind = name.partition(":")[0]
-    found = re.fullmatch(rf"{kind}(?::([0-9]{{1,9}}))?", name)
-    if found is None:
-        raise cm.DeviceError(f"there is no device {name!r}", hint=f"Name one by number: {kind}:0.")
-    if (index := int(found[1] or 0)) >= count:
-        raise cm.DeviceError(f"there is no {kind}:{index}: the drivers show {count}", hint=hint)
-    return index

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import coopmat as cm
-from coopmat.sdk import Program, exclusive
+from coopmat.sdk import Program, device_index, exclusive
 from coopmat_wgsl_spirv import profiles
-from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram, index_of
+from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram
 from coopmat_wgsl_spirv.profiles import Feature, Profile
 from coopmat_wgsl_spirv.shader.flatten import flatten
 from coopmat_wgsl_spirv.vulkan.physical import Physical, of_any_version, physical_devices
@@ -222,6 +222,6 @@ def present() -> list[str]:
 
 def open_device(name: str) -> WebGpu:
     hint = "coopmat needs `pip install wgpu`, and Vulkan, Metal or Direct3D. Devices count from 0."
-    index = index_of(name, len(_adapters()), hint)
+    index = device_index(name, len(_adapters()), hint)
     adapter = _adapters()[index]
     return WebGpu(f"webgpu:{index}", adapter, profile_of(adapter))

@@ -38,7 +38,7 @@ except cm.DeviceError as error:
 
     said = python(code, VK_DRIVER_FILES=str(tmp_path / "none.json"))
 
-    assert said == "[] False\nthere is no vulkan:0: the drivers show 0\n"
+    assert said == "[] False\nthere is no vulkan:0: the driver shows 0 GPUs\n"
 
 
 @pytest.mark.parametrize("name", ["vulkan:", "vulkan:-1", "vulkan:x", "vulkan:99", "webgpu:0:0"])

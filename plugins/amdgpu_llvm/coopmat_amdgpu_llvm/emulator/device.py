@@ -17,6 +17,7 @@ from coopmat.sdk import (
     Location,
     Program,
     Region,
+    kernel_log,
     origins,
     shared_cell,
 )
@@ -68,6 +69,6 @@ class Emulator(CheckingDevice):
                     [*values, *grid, words.ctypes.data], grid, kernel.warps, regions, 0, launch
                 )
             finally:  # a failed assertion is the cause of whatever went wrong after it
-                log.replay(messages, words)
+                kernel_log.replay(messages, words)
 
         return run

@@ -14,12 +14,11 @@ from dataclasses import dataclass
 import coopmat as cm
 from coopmat import ir, u32
 from coopmat.ir import Expr, ops
-from coopmat.sdk import Opaque, remove_dead_code
+from coopmat.sdk import Opaque, kernel_log, remove_dead_code
 from coopmat_wgsl_spirv.matrices import intrinsic, matrix_types
 from coopmat_wgsl_spirv.profiles import Profile
-from coopmat_wgsl_spirv.shader import log
 from coopmat_wgsl_spirv.shader.accesses import Place, guarded
-from coopmat_wgsl_spirv.shader.interface import ROW, Argument, Buffer, Interface, Log, Message
+from coopmat_wgsl_spirv.shader.interface import ROW, Argument, Buffer, Interface, Log
 from coopmat_wgsl_spirv.shader.scalars import Scalars, carrier
 from coopmat_wgsl_spirv.shader.storage import Storage, plan
 
@@ -80,9 +79,9 @@ class _Flattener(Scalars):
         self.matrices: dict[int, Opaque] = {}
         self.arguments: dict[ir.Value, Argument] = {}
         self.arguments_end = 0
-        self.messages: list[Message] = []
+        self.messages: list[kernel_log.Message] = []
         self.log = ir.Memory(self.new_id(), "log", "global", u32, 16)
-        self.log_bytes = log.ASSERT_BYTES
+        self.log_bytes = 16  # all that asserts need
         self._source_names = kernel.names
         self._source_matrices = matrices
         self._parts: dict[int, list[Expr]] = {}
@@ -251,33 +250,26 @@ class _Flattener(Scalars):
         self._bind(out, [intrinsic(self, verb, carrier(out.dtype), 1, *args)])
 
     def _message(self, parts: Sequence[str | ir.Operand]) -> Expr:
-        texts, dtypes = [""], []
-        for part in parts:
-            if isinstance(part, str):
-                texts[-1] += part
-            else:
-                dtypes.append(part.dtype)
-                texts.append("")
-        self.messages.append(Message(texts=texts, dtypes=dtypes))
+        self.messages.append(kernel_log.Message.of(parts))
         return self.expr(len(self.messages), u32)
 
     def _print(self, op: ops.Print) -> None:
-        self.log_bytes = log.PRINT_BYTES
+        self.log_bytes = kernel_log.BYTES
         words = [self._message(op.parts)]
         for part in op.parts:
             words += [] if isinstance(part, str) else self.to_words(self.parts(part), part.dtype)
-        at = self._log_atomic("add", log.USED, self.expr(len(words), u32))
+        at = self._log_atomic("add", kernel_log.USED, self.expr(len(words), u32))
 
         def write_record() -> None:
-            for i, word in enumerate(words, log.RECORDS):
+            for i, word in enumerate(words, kernel_log.RECORDS):
                 self.emit(ops.Store, self.log, at + i, word, self.expr(True))
 
-        self.branch(at <= log.PRINT_BYTES // 4 - log.RECORDS - len(words), write_record)
+        self.branch(at <= kernel_log.BYTES // 4 - kernel_log.RECORDS - len(words), write_record)
 
     def _assert(self, op: ops.Assert) -> None:
         # The thread goes on, or others would wait for it at a barrier for ever.
-        number = self._message([op.message])
-        self.branch(~self.one(op.condition), lambda: self._log_atomic("max", log.FAILED, number))
+        number, failed = self._message([op.message]), ~self.one(op.condition)
+        self.branch(failed, lambda: self._log_atomic("max", kernel_log.FAILED, number))
 
     def _log_atomic(self, kind: ops.AtomicKind, word: int, value: Expr) -> Expr:
         at, always = self.expr(word, u32), self.expr(True)

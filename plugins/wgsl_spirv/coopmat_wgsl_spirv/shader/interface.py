@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from coopmat import DType, cdiv
+from coopmat.sdk import kernel_log
 
 # The fewest workgroups along an axis that Vulkan and WebGPU promise. A grid of any shape is
 # dispatched as rows of this many, and the shader works out its own position.
@@ -41,19 +42,12 @@ class Buffer(_Record):
     written: bool
 
 
-class Message(_Record):
-    """What a print or an assert says: text, and the types of the numbers between."""
-
-    texts: list[str]
-    dtypes: list[DType]
-
-
 class Log(_Record):
-    """A buffer of words, zero at first, that the shader reports to."""
+    """Core's `kernel_log`, of 32-bit words, since neither language has `print` or `assert`."""
 
     binding: int
     bytes: int
-    messages: list[Message]
+    messages: list[kernel_log.Message]
 
 
 class Interface(_Record):

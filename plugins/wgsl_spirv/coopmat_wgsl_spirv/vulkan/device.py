@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import weakref
 
 import coopmat as cm
-from coopmat.sdk import Program
+from coopmat.sdk import Owner, Program, device_index
 from coopmat_wgsl_spirv import profiles
-from coopmat_wgsl_spirv.host import Binding, Buffer, ShaderDevice, ShaderProgram, index_of
+from coopmat_wgsl_spirv.host import Binding, Buffer, ShaderDevice, ShaderProgram
 from coopmat_wgsl_spirv.vulkan import api
 from coopmat_wgsl_spirv.vulkan.physical import COMPUTE_STAGE, Physical, physical_devices
 from coopmat_wgsl_spirv.vulkan.queue import ARGUMENT_BYTES, Queue
@@ -75,7 +74,7 @@ class _Pipeline(ShaderProgram):
             self._handle = api.made(vk.CreateComputePipelines, queue.device, 0, 1, info, None)
         finally:
             vk.DestroyShaderModule(queue.device, module, None)
-        weakref.finalize(self, vk.DestroyPipeline, queue.device, self._handle, None).atexit = False
+        self._owner = Owner(vk.DestroyPipeline, queue.device, self._handle, None)
         self._identity = object()  # a handle may be given out again, and this never is
 
     def submit(self, bindings: list[Binding], arguments: bytes, groups: tuple[int, int]) -> None:
@@ -97,5 +96,5 @@ def present() -> list[str]:
 def open_device(name: str) -> Vulkan:
     devices = physical_devices()
     hint = "coopmat needs the Vulkan loader and a driver for Vulkan 1.3. Devices count from 0."
-    index = index_of(name, len(devices), hint)
+    index = device_index(name, len(devices), hint)
     return Vulkan(f"vulkan:{index}", devices[index])

@@ -7,11 +7,11 @@ import ctypes
 import functools
 import itertools
 import os
-import weakref
 from collections.abc import Hashable
 from ctypes import byref, c_uint64
 
 import coopmat as cm
+from coopmat.sdk import Owner
 from coopmat_wgsl_spirv.host import Buffer
 from coopmat_wgsl_spirv.vulkan import api
 from coopmat_wgsl_spirv.vulkan.physical import COMPUTE_STAGE, Physical
@@ -129,9 +129,7 @@ class Queue:
         except cm.DeviceError:
             free()
             raise
-        buffer = Buffer(handle, size, address)
-        weakref.finalize(buffer, free).atexit = False
-        return buffer
+        return Buffer(handle, size, address, Owner(free))
 
     def layouts(self, buffers: int) -> tuple[int, int]:
         """Of the descriptor set and of the pipeline, for that many storage buffers."""
