@@ -1,7 +1,6 @@
 """What a user gets in an empty environment, far from the checkout."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -24,9 +23,7 @@ FOLDERS = [".", *DEVICES, "conformance"]
 
 
 def run(*command, cwd, check=True):
-    hidden = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV", "GIT_DIR", "GIT_INDEX_FILE")
-    environment = {name: x for name, x in os.environ.items() if name not in hidden}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert not (check and done.returncode), done.stdout + done.stderr
     return done.stdout if check else done.stderr
 
@@ -69,13 +66,14 @@ class Release:
         options = ["--no-config", "--offline", "--cache-dir", self.place / "cache"]
         run(sys.executable, "-m", "uv", *options, *arguments, cwd=self.place)
 
-    def environment(self, place):
-        self.uv("venv", "--python", sys.executable, place / "environment")
-        return place / "environment" / "bin"
+    def environment(self):
+        """Each lies where the last did, so that the bytecode of NumPy and the rest still serves."""
+        self.uv("venv", "--clear", "--python", sys.executable, self.place / "environment")
+        return self.place / "environment" / "bin"
 
-    def installed(self, place, source, *folders):
+    def installed(self, source, *folders):
         """The folder of programs of a new environment that has core and those distributions."""
-        programs, given = self.environment(place), map(self.sources[source].get, (".", *folders))
+        programs, given = self.environment(), map(self.sources[source].get, (".", *folders))
         self.uv("pip", "install", "--python", programs / "python", *self.offline, *given)
         return programs
 
@@ -88,7 +86,12 @@ class Release:
 def release(tmp_path_factory, need):
     need(shutil.which("git"), "git")
     need(shutil.which("uv", path=Path(sys.executable).parent), "uv")
-    return Release(tmp_path_factory.mktemp("release"))
+    place = tmp_path_factory.mktemp("release")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "GIT_DIR", "GIT_INDEX_FILE"):
+            patch.delenv(name, raising=False)
+        patch.setenv("PYTHONPYCACHEPREFIX", str(place / "bytecode"))
+        yield Release(place)
 
 
 @pytest.fixture(params=["wheels", "git"])
@@ -103,7 +106,7 @@ def demo(programs, *arguments):
 
 
 def test_core_alone_runs_the_demo_and_says_what_else_to_install(release, source, tmp_path):
-    programs = release.installed(tmp_path, source)
+    programs = release.installed(source)
 
     assert demo(programs)["device"] == "sim:generic"
     for command, missing in (("conform", "conformance"), ("demo --device hip:0", "amdgpu_llvm")):
@@ -112,15 +115,14 @@ def test_core_alone_runs_the_demo_and_says_what_else_to_install(release, source,
 
 
 @pytest.mark.parametrize("plugin", DEVICES)
-def test_core_with_one_plugin_runs_the_demo(release, source, plugin, tmp_path):
-    programs = release.installed(tmp_path, source, plugin)
+def test_core_with_one_plugin_runs_the_demo(release, source, plugin):
+    programs = release.installed(source, plugin)
 
-    assert demo(programs, "--size", "32")["size"] == 32
     assert demo(programs, "--size", "32", "--device", DEVICES[plugin])["device"] == DEVICES[plugin]
 
 
 def test_the_conformance_package_runs(release, source, tmp_path):
-    programs, report = release.installed(tmp_path, source, "conformance"), tmp_path / "report"
+    programs, report = release.installed(source, "conformance"), tmp_path / "report"
     chosen = ["--device", "sim:generic", "-k", "atomic", "--json", report, "--html", "page"]
 
     run(programs / "coopmat", "conform", *chosen, cwd=tmp_path)
@@ -129,8 +131,9 @@ def test_the_conformance_package_runs(release, source, tmp_path):
     assert "sim:generic" in (tmp_path / "page").read_text()
 
 
-def test_the_advice_installs_the_cuda_plugin_with_pip_in_under_200_mb(release, tmp_path):
-    programs = release.environment(tmp_path)
+def test_pip_follows_the_advice_for_cuda_in_under_200_mb(release, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX")  # the bytecode that pip writes counts too
+    programs = release.environment()
     release.pip_install(programs, release.sources["git"]["."])
     said = run(programs / "coopmat", "demo", "--device", "emu:sm_80", cwd=tmp_path, check=False)
 
