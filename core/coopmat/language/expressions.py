@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 from coopmat.errors import KernelError, Location
 from coopmat.ir import Expr
-from coopmat.language import flow
+from coopmat.language import flow, habits
 from coopmat.language.builtins import Text, is_run_time, truth
 from coopmat.language.captures import Captures, cell_of, global_of
 from coopmat.language.context import Trace
 from coopmat.language.frames import Frame, Undefined
 from coopmat.language.loops import unroll
+from coopmat.language.tensor import Tensor
 
 # fmt: off
 BINARY = {
@@ -276,7 +277,8 @@ def _require_comparable(kind: ast.cmpop, left: Any, right: Any) -> None:
         raise KernelError("`in` needs a value that is known at compile time", hint="Use == and or.")
     whole = [x for x in (left, right) if is_run_time(x) and not isinstance(x, Expr | tuple | list)]
     if isinstance(kind, ast.Eq | ast.NotEq) and whole:
-        raise KernelError(f"cannot compare {whole[0]!r} as a whole", hint="Compare its cells.")
+        hint = habits.WHOLE_TENSOR if isinstance(whole[0], Tensor) else habits.EACH_CELL
+        raise KernelError(f"cannot compare {whole[0]!r} as a whole", hint=hint)
 
 
 def defined(value: Any, name: str) -> Any:

@@ -306,6 +306,11 @@ def store(
     to each cell of a fragment on its way, and is given only positions inside the view.
     With `stride`, `view` is a flat buffer: see `Tensor.as_matrix`.
     """
+    if isinstance(value, Tensor):
+        raise KernelError(
+            f"cm.store stores a fragment or a vector, not {value!r}",
+            hint="The view comes first: cm.store(view, fragment). To copy, load a fragment first.",
+        )
     if not isinstance(value, Fragment):
         if epilogue is not None:
             raise KernelError("only a fragment can be stored with an epilogue")
@@ -330,10 +335,13 @@ def _store(view: Tensor, value: Fragment, epilogue: Callable[..., Any] | None, f
 
 def require_role(fragment: Any, role: Role, user: str) -> None:
     if not isinstance(fragment, Fragment) or fragment.role is not role:
-        hint = f"Change its role with cm.cast(fragment, dtype, role=cm.Role.{role.name})."
+        hint = None
+        if isinstance(fragment, Fragment):
+            hint = f"Change its role with cm.cast(fragment, dtype, role=cm.Role.{role.name})."
+        elif isinstance(fragment, Tensor):
+            hint = "Load it with cm.Fragment.load. A pipeline's tiles go to cm.block_mma."
         raise KernelError(
-            f"{user} needs a fragment in role {role.name}, not {fragment!r}",
-            hint=hint if isinstance(fragment, Fragment) else None,
+            f"{user} needs a fragment in role {role.name}, not {fragment!r}", hint=hint
         )
 
 

@@ -36,7 +36,8 @@ class RunTimeLoop(abc.ABC):
 
     def __iter__(self) -> Iterator[Any]:
         raise KernelError(
-            f"{self.name} runs when the kernel does, so only a `for` statement can go through it"
+            f"{self.name} runs when the kernel does, so only a `for` statement can go through it",
+            hint="In place of enumerate(), count the steps in a variable.",
         )
 
 
@@ -98,8 +99,17 @@ def _tile_sizes(rank: int, tile: Any) -> tuple[int, ...]:
     return (1,) * (rank - len(sizes)) + sizes
 
 
-def tile_count(shape: Sequence[int], tile: Shape | Sequence[int] | int) -> int:
+def _extents(shape: Any) -> tuple[Any, ...]:
+    """An array stands for its shape."""
+    extents = getattr(shape, "shape", None) or shape
+    if not isinstance(extents, Sequence):
+        raise KernelError(f"tiles cover a shape such as (rows, cols), or an array, not {shape!r}")
+    return tuple(extents)
+
+
+def tile_count(shape: Any, tile: Shape | Sequence[int] | int) -> int:
     """How many tiles `cm.tiles(shape, tile)` has: the grid that gives each block one."""
+    shape = _extents(shape)
     return math.prod(map(cdiv, shape, _tile_sizes(len(shape), tile)))
 
 
@@ -113,7 +123,7 @@ class tiles(RunTimeLoop):
     name = "cm.tiles"
 
     def __init__(self, shape: Sequence[Any] | Tensor, tile: Shape | Sequence[int] | int) -> None:
-        self.shape = shape.shape if isinstance(shape, Tensor) else tuple(shape)
+        self.shape = _extents(shape)
         self.tile = _tile_sizes(len(self.shape), tile)
 
     @contextlib.contextmanager
@@ -171,13 +181,13 @@ def block_mma(
     *,
     scales: tuple[Tensor | None, Tensor | None] | None = None,
     scale_block: int | tuple[int, int] = 32,
-) -> None:
+) -> Fragment:
     """`acc += a @ b` by the whole block, for tiles of `cm.pipeline` or views of shared memory.
 
     From here on `acc` belongs to the block, and the target decides where its cells live. The
     operands are converted to `dtype` (one, or one for each) if it is given: `cm.tf32` opts in.
     `a` may also be a fragment in any role, which then belongs to the block too.
-    `scales` and `scale_block` are as for `cm.execute`.
+    `scales` and `scale_block` are as for `cm.execute`, and like that it gives `acc`.
     """
     require_role(acc, Role.ACC, "cm.block_mma")
     a, b = a if isinstance(a, Fragment) else matrix(a, "cm.block_mma"), matrix(b, "cm.block_mma")
@@ -198,3 +208,4 @@ def block_mma(
         raise KernelError("a fragment takes no scales in cm.block_mma", hint="Multiply it first.")
     left = (a.copy() if a is acc else a).ir if isinstance(a, Fragment) else a.view()
     current().emit(ops.BlockMma, left, b.view(), acc.ir, a.shape[1], types, *scalings)
+    return acc

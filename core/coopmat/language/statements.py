@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from coopmat.errors import CoopmatError, KernelError, Location
 from coopmat.ir import Expr, Value, ops
+from coopmat.language import habits
 from coopmat.language.builtins import as_text, truth
 from coopmat.language.expressions import BINARY, Evaluator, too_deep, unsupported
 from coopmat.language.flow import Exit, OpenLoop
@@ -59,7 +60,8 @@ class Executor(Evaluator):
             except RecursionError:
                 raise too_deep(location) from None
             except Exception as error:
-                raise KernelError(f"{type(error).__name__}: {error}", location) from error
+                cause = f"{type(error).__name__}: {error}"
+                raise KernelError(cause, location, habits.advice(error)) from error
             if ended:
                 return ended
         return None

@@ -55,9 +55,10 @@ def _open(name: str) -> Device:
     found: Device | None = plugins().hooks.coopmat_device(name=name)
     if found is None:
         known = [*plugins().gather("coopmat_devices"), "sim:<target>"]
-        raise DeviceError(
-            f"no installed plugin has the device {name!r}", hint=plugins().advice(name, known)
-        )
+        hint = plugins().advice(name, known)
+        if name in plugins().gather("coopmat_targets"):
+            hint = f"That is a target, which the device 'sim:{name}' simulates.\n{hint}"
+        raise DeviceError(f"no installed plugin has the device {name!r}", hint=hint)
     return found
 
 

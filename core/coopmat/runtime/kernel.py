@@ -37,6 +37,11 @@ _KEYS |= dict.fromkeys(("Tensor", "int", "float"), keys.RUN_TIME)
 _MOST_SIGNATURES = 1024
 _MOST_VARIANTS = 32
 
+_OPTIONS_HINT = (
+    "Beside the kernel's own arguments, launch takes grid, warps, stages, device and stream, "
+    "and compile takes target, warps and stages."
+)
+
 
 class Kernel:
     """A function that runs on a grid of blocks. Another kernel may also call it as a helper."""
@@ -214,7 +219,10 @@ class Kernel:
             try:
                 bound = self._signature.bind(*args, **kwargs)
             except TypeError as error:
-                raise ArgumentError(f"{self.kernel_function.__name__}: {error}") from None
+                hint = _OPTIONS_HINT if kwargs.keys() - self._annotations.keys() else None
+                raise ArgumentError(
+                    f"{self.kernel_function.__name__}: {error}", hint=hint
+                ) from None
             bound.apply_defaults()
             args = tuple(bound.arguments.values())
         given: dict[str, Any] = {}
