@@ -10,13 +10,12 @@ one and is resumed once all have arrived, so what it needs afterwards is kept in
 from __future__ import annotations
 
 import functools
-import re
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops, walk
 from coopmat.sdk import LlvmEmitter, Typed, llvm_text
-from coopmat_cpu_llvm.intrinsics import INDEPENDENT, table_of_multiples
+from coopmat_cpu_llvm.intrinsics import table_of_multiples
 from coopmat_cpu_llvm.processors import Processor
 
 HEADER = ("error", "grid0", "grid1", "grid2")
@@ -30,8 +29,6 @@ _PERMUTES = {
     "<32 x i16>": "avx512.permvar.hi.512",
 }
 _PAIR_PRODUCTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
-# Variables, which do pass from one trip of a loop to the next, have pointers with other names.
-_ARRAY_ACCESS = re.compile(r"  (\S+ = load|store) (?!atomic).*, ptr %t\.\d+(, align \d+)?")
 
 # `wake` is where a thread goes on from: 0 at first, then a barrier's number, and at last -1.
 _RUN = """
@@ -123,7 +120,6 @@ class _Emitter(LlvmEmitter):
         self.slots: dict[int, Typed] = {}
         self.frame_bytes = 4  # it begins with `wake`
         self.wakes: list[str] = []
-        self.metadata: list[str] = []
 
     def module(self) -> str:
         f, kernel = self.f, self.kernel
@@ -182,7 +178,6 @@ class _Emitter(LlvmEmitter):
                     threads=kernel.threads,
                 ),
                 f"attributes #0 = {{ nounwind {widths} }}",
-                *self.metadata,
             ]
         )
 
@@ -219,30 +214,10 @@ class _Emitter(LlvmEmitter):
         name = {"thread_id": "thread", "block_id": f"block{op.axis}", "grid_size": f"grid{op.axis}"}
         self.set(op.out, Typed("i64", f"%{name[op.coordinate]}"))
 
-    def emit_for(self, op: ops.For) -> None:
-        lines, first = self.f.lines, len(self.f.lines)
-        super().emit_for(op)
-        if not any(isinstance(x, ops.Intrinsic) and x.name == INDEPENDENT for x in op.body):
-            return
-        # No test for overlap, and where there are masks, no scalar loop for the last cells.
-        group, loop = f"!{2 * len(self.metadata)}", f"!{2 * len(self.metadata) + 1}"
-        masks = str(self.processor.has_avx512).lower()
-        self.metadata.append(
-            f"{group} = distinct !{{}}\n{loop} = distinct !{{{loop}, "
-            f'!{{!"llvm.loop.parallel_accesses", {group}}}, '
-            f'!{{!"llvm.loop.vectorize.predicate.enable", i1 {masks}}}}}'
-        )
-        for number in range(first, len(lines)):
-            if _ARRAY_ACCESS.fullmatch(lines[number]):
-                lines[number] += f", !llvm.access.group {group}"
-        lines[-2] += f", !llvm.loop {loop}"
-
     def emit_intrinsic(self, op: ops.Intrinsic) -> None:
         f, args = self.f, [self.get(arg) for arg in op.args]
         kind = "".join(llvm_text.type_of(out.dtype, out.width) for out in op.outs)
         match op.name.split():
-            case ["independent"]:
-                return
             case ["prefetch", level]:
                 assert isinstance(op.reads[0], ir.Memory)
                 read, keep, data = (Typed("i32", str(x)) for x in (0, 4 - int(level), 1))

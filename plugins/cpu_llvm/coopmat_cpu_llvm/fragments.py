@@ -6,12 +6,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import CellFunction, Home, Lowering
-from coopmat_cpu_llvm import intrinsics
+from coopmat_cpu_llvm import mapping
 from coopmat_cpu_llvm.packing import CACHE_LINE
 
 _CHAINS = 4  # a reduction keeps this many vectors going, as each step waits for the last
@@ -87,18 +87,16 @@ def load(b: Lowering, home: InMemory, view: ir.Window, value: ir.Expr) -> None:
 
 
 def apply(b: Lowering, to: ir.Window, sources: Sequence[InMemory], function: CellFunction) -> None:
-    # One cell at a time: LLVM vectorises the inner loop, with whatever the function loads.
-    def cell(source: InMemory, row: ir.Expr, col: ir.Scalar) -> ir.Expr:
-        return b.load(
-            source.view.memory, source.view.at(row if source.fragment.rows > 1 else 0, col)
-        )
+    views = [_repeated(b, source) for source in sources]
+    if to.shape[1].constant == 1 and not function.uses_position:  # a column, as one row
+        to, views = to.T, [view.T for view in views]
+    mapping.apply(b, to, views, function)
 
-    with b.loop(0, b.select(to.guard, to.shape[0], 0)) as row:
-        of_row = {source: cell(source, row, 0) for source in sources if source.fragment.cols == 1}
-        with b.loop(0, to.shape[1]) as col:
-            intrinsics.independent(b)
-            cells = [of_row[x] if x in of_row else cell(x, row, col) for x in sources]
-            b.store(to.memory, to.at(row, col), function(cells, row, col))
+
+def _repeated(b: Lowering, home: InMemory) -> ir.Window:
+    """A single row or column stands for all."""
+    pairs = zip(home.fragment.shape, home.view.strides)
+    return replace(home.view, strides=tuple(x if n > 1 else b.expr(0) for n, x in pairs))
 
 
 def reduce(
@@ -143,13 +141,3 @@ def reduce(
         while half := folded.width // 2:
             folded = function.joined(folded[:half], folded[half:])
         b.store(to.memory, to.at(row, 0), folded)
-
-
-def in_vectors(
-    b: Lowering, length: ir.Expr, width: int, body: Callable[[ir.Expr, ir.Expr | None], None]
-) -> None:
-    """Calls `body(start, count)` for each vector. Only a last one that is short has a count."""
-    whole = b.max(length, 0) & -width
-    with b.loop(0, whole, width) as start:
-        body(start, None)
-    b.branch(whole < length, lambda: body(whole, length - whole))

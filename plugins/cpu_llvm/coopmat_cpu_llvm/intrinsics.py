@@ -14,7 +14,6 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import UNSIGNED, Lowering
 
-INDEPENDENT = "independent"
 DOT_TYPES: dict[str, tuple[cm.DType, cm.DType]] = {
     "vdpbf16ps": (cm.bf16, cm.bf16),
     "vpdpbusd": (cm.u8, cm.i8),
@@ -36,11 +35,6 @@ def prefetch(b: Lowering, memory: ir.Memory, offset: ir.Expr, level: int = 1) ->
     """Asks for a line in that level of the cache. It is a hint, so it may lie anywhere."""
     memory, offset = b.unpacked(memory, offset)
     b.emit(ir.ops.Intrinsic, (), f"prefetch {level}", (offset.operand,), (memory,))
-
-
-def independent(b: Lowering) -> None:
-    """As a loop's first op: no trip reads what another writes, so LLVM may vectorise it freely."""
-    b.emit(ir.ops.Intrinsic, (), INDEPENDENT, ())
 
 
 def dot(b: Lowering, instruction: str, total: ir.Expr, x: ir.Expr, y: ir.Expr) -> ir.Expr:
@@ -75,7 +69,7 @@ def table_of_multiples(scale: str, dtype: str, count: str) -> Any:
 
 def simulate(name: str, args: Sequence[Any]) -> Sequence[Any] | None:
     match name.split():
-        case ["prefetch" | "independent", *_]:
+        case ["prefetch", _]:
             return ()
         case ["look_up"]:
             table, indices = np.broadcast_arrays(*args)

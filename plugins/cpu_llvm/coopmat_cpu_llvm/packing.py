@@ -56,16 +56,23 @@ class Operand:
         return b.select(inside, b.max(depth, 0) // self.unit.group, 0)
 
     def run(
-        self, b: Lowering, line: ir.Expr, k: ir.Expr, axis: int, length: int, count: ir.Expr | None
+        self,
+        b: Lowering,
+        line: ir.Expr,
+        k: ir.Expr,
+        axis: int,
+        length: int,
+        count: ir.Expr | None,
+        guard: ir.Scalar = True,
     ) -> ir.Expr:
-        """`length` cells along an axis. If there is a `count`, those from it on are zero."""
+        """`length` cells along an axis. With a `count`, they are masked as for a load."""
         view, scales, stored = self.view, self.scales, self.view.memory.dtype
         start, stride = view.at(line, k), view.strides[axis]
         valid = b.expr(length) if count is None else count
         if stride.constant == 1:
-            cells = b.load(view.memory, start, length, True, 0, valid)
+            cells = b.load(view.memory, start, length, guard, 0, valid)
         else:
-            places = [(start + i * stride, valid > i) for i in range(length)]
+            places = [(start + i * stride, guard & (valid > i)) for i in range(length)]
             cells = b.pick([b.load(view.memory, at, 1, inside) for at, inside in places])
         if scales is None:
             if stored.is_float and stored.bits <= 8 and self.asked.holds(stored):
@@ -102,8 +109,8 @@ class Operand:
         self, b: Lowering, line: ir.Expr, k: ir.Expr, axis: int, length: int, whole: bool
     ) -> ir.Expr:
         inside = self.view.holds(line, None) if axis else self.view.holds(None, k)
-        count = b.select(inside, self.view.shape[axis] - (k if axis else line), 0)
-        return self.run(b, line, k, axis, length, None if whole else count)
+        count = self.view.shape[axis] - (k if axis else line)
+        return self.run(b, line, k, axis, length, *((None, True) if whole else (count, inside)))
 
     def fetch_at(self, b: Lowering, line: ir.Expr, k: ir.Expr) -> None:
         memory, first = b.unpacked(self.view.memory, self.view.at(line, 0))
@@ -165,6 +172,9 @@ class Operand:
                     for cell in range(group):
                         ahead = view.at(j, (i + _LINES_AHEAD) * group + cell)
                         intrinsics.prefetch(b, view.memory, ahead)
+                if turned and whole and reads_along_k:
+                    for line, word in corners:
+                        self.fetch_at(b, line + width, word * group)
                 if turned:
                     vectors = _transposed(b, vectors)
                     corners = [(i, j + n) if reads_along_k else (j + n, i) for n in range(width)]

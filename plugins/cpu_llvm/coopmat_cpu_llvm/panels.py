@@ -23,6 +23,7 @@ from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands, round_up
 
 NARROW, SHORT, SHALLOW = 128, 144, 32  # the most columns, rows and words of such a tile
+_CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
 STRIP = 24  # rows, which bands of each height divide
 
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
@@ -50,17 +51,15 @@ class Panels:
         self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
         single, few = unit.group == 1, tile.m <= FEW_ROWS
         self.packs_a = not (single and lhs.is_ready and (self.narrow or few or lhs.runs_along_k))
-        is_near = rhs.is_ready and (self.narrow or tile.k <= SHALLOW)
+        self.shallow = tile.k <= SHALLOW * unit.group and tile.n > 2 * NARROW
+        is_near = rhs.is_ready and (self.narrow or self.shallow)
         self.packs_b = not (
             single and rhs.runs_along_k is False and not rhs.scales and (few or is_near)
         )
-        self.by_panel = self.packs_b and self.short and rhs.runs_along_k is not False
-        self.part = (
-            STRIP
-            if self.narrow or self.short or (self.packs_a and lhs.runs_along_k is False)
-            else 24
+        self.by_panel = (
+            self.packs_b and self.short and (self.shallow or rhs.runs_along_k is not False)
         )
-        self.strip = tile.m if self.short else self.part
+        self.strip = tile.m if self.short else STRIP
         if self.packs_a and lhs.runs_along_k is False:  # it is turned in squares
             self.strip = cm.cdiv(tile.m, unit.width) * unit.width if self.short else 2 * STRIP
 
@@ -92,6 +91,8 @@ class Panels:
                 with b.loop(0, sums.cols, self.cols) as left:
                     b.stop_hoisting()
                     self._strip_times_panel(top, rows, left)
+                if not self.short:
+                    sums.end(b, top, b.expr(0), rows, sums.cols)
 
     def _put_a(self, row: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
         to = self.packed_a
@@ -122,10 +123,12 @@ class Panels:
         cols = b.min(self.sums.cols - left, self.cols)
         if self.by_panel:
             self._pack_b(self.rhs.from_line(left), cols)
-        with b.loop(0, rows, self.part) as first:
+        with b.loop(0, rows, STRIP) as first:
             b.stop_hoisting()
-            first = b.expr(0) if self.strip <= self.part else first
-            end, to = b.min(first + self.part, rows), self.sums.begin(b, top + first, left)
+            first = b.expr(0) if self.strip <= STRIP else first
+            end, to = b.min(first + STRIP, rows), self.sums.begin(b, top + first, left)
+            if not self.short:
+                to = self.sums.begin(b, top, b.expr(0)).shifted(first, left)
             self._fetch_ahead(top, rows, left, first)
 
             def with_vectors(count: int) -> None:
@@ -140,15 +143,21 @@ class Panels:
                 )
 
             with_vectors(self.vectors)
-            self.sums.end(b, top + first, left, end - first, cols)
+            if self.short:
+                self.sums.end(b, top + first, left, end - first, cols)
 
     def _fetch_ahead(self, top: ir.Expr, rows: ir.Expr, left: ir.Expr, first: ir.Expr) -> None:
         """Asks for a share of what will be packed or read next."""
-        b, parts, part = self.b, cm.cdiv(rows, self.part), first // self.part
+        b, parts, part = self.b, cm.cdiv(rows, STRIP), first // STRIP
         if self.narrow:
             return
-        if self.by_panel:
-            self.rhs.from_line(left + self.cols).fetch(b, self.cols, part, parts)
+        if self.shallow:
+            if self.tile.k < SHALLOW * self.unit.group:
+                self.rhs.from_line(left + 2 * self.cols).fetch(b, self.cols, part, parts)
+        elif self.by_panel:
+            following = self.rhs.from_line(left + self.cols)
+            is_long = self.words >= 2 * self.unit.width  # else the processor fetches well enough
+            b.branch(is_long, lambda: following.fetch(b, self.cols, part, parts))
         elif not self.short:
             panels, panel = cm.cdiv(self.sums.cols, self.cols), left // self.cols
             following = self.lhs.from_line(top + self.strip)
@@ -173,7 +182,7 @@ class Panels:
             count = self.rhs.view.shape[0] - (left + col) if col == starts[-1] else None
             return self.rhs.run(b, left + col, b.expr(word), 0, width, count)
 
-        if not self.narrow and self.tile.m > FEW_ROWS and vectors == self.vectors:
+        if self.tile.m * self.tile.n > _CACHED_SUMS and vectors == self.vectors:
             for row in rows:
                 self.sums.fetch(b, top + row, left, self.cols)
         # They start from zero and are added to memory at the end, which also rounds less.

@@ -19,7 +19,9 @@ from coopmat_cpu_llvm.unit import FEW_ROWS
 # tile; writing one of the result; beginning a tile; and handing work to another thread.
 _READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 30_000
 _BLOCKS_FOR_A_THREAD = 16
+_QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
+_FAR = 1 << 23  # and that come from memory
 
 
 def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) -> Schedule:
@@ -45,6 +47,8 @@ def _tile(
         return cm.Shape(rows, cols, int(depth * deep))
 
     is_near = problem.k * n * problem.acc.itemsize <= _NEAR
+    is_far = problem.k * n * problem.b.itemsize > _FAR
+    shallow = SHALLOW // 2 if is_far else SHALLOW
     if by_columns and m <= FEW_ROWS and words >= 2 * m:
         return tile(few, 4096, 4096)
     if by_columns and m <= dots.MOST_ROWS and words >= 6 * m:
@@ -52,12 +56,14 @@ def _tile(
     if not by_columns and (m <= FEW_ROWS or n > problem.n):
         if n <= NARROW or is_near:
             return tile(few, 4096, 256)
-        return cm.Shape(few, 4096, SHALLOW)
+        return cm.Shape(few, 4096, shallow)
     if n <= NARROW or (is_near and m <= 32 and not by_columns):
         return tile(1056, NARROW, 256)
+    if m <= (32 if is_far else 24) and not by_columns:
+        return cm.Shape(48, 2048, shallow * group)
     if m <= SHORT and by_columns:
         return tile(SHORT, 1024, 768)
-    return tile(1056, 512, 256)
+    return tile(1056, 256, 512)
 
 
 def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tuple[int, int, int]:
@@ -89,12 +95,15 @@ def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tup
 
 
 def attention_schedule(problem: AttentionProblem) -> Schedule:
-    """Keys are packed again for each tile of queries, so that is tall while threads have enough."""
-    queries, workers = problem.queries, problem.workers or 1
-    if queries <= FEW_ROWS:
-        return Schedule(cm.Shape(1 if queries == 1 else FEW_ROWS, 256, problem.size), warps=1)
-    rows = 24 if queries <= 48 else 66
-    if queries > 132 and problem.batch * cm.cdiv(queries, 258) >= workers:
-        rows = 132 if problem.causal else 258
-    keys = 64 if problem.keys <= 128 else 128 if problem.causal else 256
-    return Schedule(cm.Shape(rows, keys, problem.size), warps=1)
+    """A tile's softmax is worked out whole, so it should not hang far over the edge."""
+    queries, keys, workers = problem.queries, problem.keys, problem.workers or 1
+    cols = 16 if keys <= 16 else 64 if keys <= 192 else 128 if problem.causal else 256
+
+    def time(rows: int) -> int:
+        """Keys and values are packed again for each tile of queries."""
+        tiles = problem.batch * cm.cdiv(queries, rows)
+        idle = rows * rows // queries if problem.causal else 0  # above the diagonal
+        return int(cm.cdiv(tiles, workers) * (rows + idle + (_REPACK if rows > THIN else 9)))
+
+    rows = min(_QUERIES, key=time) if queries > FEW_ROWS else FEW_ROWS if queries > 1 else 1
+    return Schedule(cm.Shape(rows, cols, problem.size), warps=1)

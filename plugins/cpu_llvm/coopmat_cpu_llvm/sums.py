@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import CellFunction, Lowering
-from coopmat_cpu_llvm import fragments, intrinsics
+from coopmat_cpu_llvm import intrinsics, mapping
 from coopmat_cpu_llvm.fragments import InMemory
 from coopmat_cpu_llvm.packing import CACHE_LINE
 
@@ -59,20 +60,21 @@ class Finished(Sums):
         return replace(kept, offset=b.select(self.fresh & self.last, self.view.offset, kept.offset))
 
     def end(self, b: Lowering, top: ir.Expr, left: ir.Expr, rows: ir.Expr, cols: ir.Expr) -> None:
-        sums = self.begin(b, top, left)
-        out = (self.out.T if self.turned else self.out).shifted(top, left)
-        with b.loop(0, b.select(self.last, rows, 0)) as row:
-            if self.function is None and out.strides[1].constant == 1:
+        sums, rows = self.begin(b, top, left), b.select(self.last, rows, 0)
+        if self.turned:
+            sums, top, left, rows, cols = sums.T, left, top, cols, rows
+        out = replace(self.out.shifted(top, left), shape=(rows, cols), guard=b.expr(True))
+
+        def finish(cells: Sequence[ir.Expr], row: ir.Expr, col: ir.Expr) -> ir.Expr:
+            return self.function(cells, top + row, left + col) if self.function else cells[0]
+
+        if self.turned:  # along the longer side
+            mapping.apply(b, out.T, [sums.T], lambda cells, col, row: finish(cells, row, col))
+        elif self.function or out.strides[1].constant != 1:
+            mapping.apply(b, out, [sums], finish)
+        else:
+            with b.loop(0, rows) as row:
                 self._copy(b, sums.shifted(row, 0), out.shifted(row, 0), cols)
-                return
-            with b.loop(0, cols) as col:
-                if not self.turned:
-                    intrinsics.independent(b)
-                cell = b.load(sums.memory, sums.at(row, col))
-                if self.function:
-                    position = (left + col, top + row) if self.turned else (top + row, left + col)
-                    cell = self.function([cell], *position)
-                b.store(out.memory, out.at(row, col), cell)
 
     def _copy(self, b: Lowering, sums: ir.Window, out: ir.Window, cols: ir.Expr) -> None:
         width = b.target.vector_bytes // min(max(out.memory.dtype.itemsize, 2), 4)
@@ -83,7 +85,7 @@ class Finished(Sums):
                 cells = intrinsics.flushed_bf16(b, cells)
             b.store(out.memory, out.at(0, col), cells, count=count)
 
-        fragments.in_vectors(b, cols, width, move)
+        mapping.in_vectors(b, cols, width, move)
 
     def fetch(self, b: Lowering, row: ir.Expr, left: ir.Expr, cols: int) -> None:
         b.branch(~(self.fresh & self.last), lambda: _fetch(b, self.view, row, left, cols))

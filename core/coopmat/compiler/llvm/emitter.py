@@ -116,11 +116,12 @@ class LlvmEmitter:
         f, given, kind = self.f, self.get(count), type_of(count.dtype)
         left = f.call(kind, f"llvm.smin.{kind}", given, Typed(kind, str(width)))
         left = f.call(kind, f"llvm.smax.{kind}", left, Typed(kind, "0"))
-        left = f.let(kind, f"select {self.get(op.guard)}, {left}, {kind} 0")
         # As an integer with that many low bits set, which is how mask registers are loaded.
         bits, wide = f"i{width}", f"i{max(2 * width, 64)}"
         ones = f.let(wide, f"shl {wide} -1, {f.cast('zext', left, wide).name}")
         mask = f.cast("trunc", f.let(wide, f"xor {ones}, -1"), bits)
+        # The guard comes last, so that accesses with the same count share the rest.
+        mask = f.let(bits, f"select {self.get(op.guard)}, {mask}, {bits} 0")
         return f.cast("bitcast", mask, vector_of("i1", width))
 
     def emit_load(self, op: ops.Load) -> None:
