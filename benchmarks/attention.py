@@ -49,6 +49,11 @@ CASES = [
     *(Case(dtype, 1024, 1024, 64, causal=True) for dtype in (cm.f32, cm.bf16)),
     Case(cm.bf16, 1, 8192, 128, heads=32),
 ]
+ON_GPU = [
+    Case(cm.bf16, 4096, 4096, size, causal, heads=64, kv_heads=64)
+    for causal in (False, True)
+    for size in (64, 128)
+]
 COMPILED = [
     Case(cm.f16, 4096, 4096, size, causal) for causal in (False, True) for size in (64, 128)
 ]
@@ -65,6 +70,10 @@ def _torch(case: Case, device: cm.Device, given: list[Any]) -> Ready:
 
     place = "cpu" if device.name.startswith("cpu") else "cuda"
     dtype = getattr(torch, case.dtype.numpy_name)
+    if place == "cuda":  # in 16 bits the peer is FlashAttention-2, and nothing else
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(case.dtype.bits > 16)
+        torch.backends.cuda.enable_math_sdp(case.dtype.bits > 16)
     call = functools.partial(
         torch.nn.functional.scaled_dot_product_attention,
         *(torch.from_numpy(x.astype(np.float32)).to(place, dtype) for x in given),
@@ -78,7 +87,9 @@ def _torch(case: Case, device: cm.Device, given: list[Any]) -> Ready:
 def measure(case: Case, device: cm.Device, with_torch: bool, rounds: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
     given = [random.standard_normal(shape).astype(case.dtype.numpy) for shape in case.shapes]
-    expected = testing.attention_reference(*given, causal=case.causal)
+    # The reference for all of 64 long heads would take minutes.
+    heads = [0, -1] if case.heads == case.kv_heads > 8 else slice(None)
+    expected = testing.attention_reference(*(x[:, heads] for x in given), causal=case.causal)
     right: dict[str, Ready] = {}
     rms_errors: dict[str, float | None] = {}
     failures: dict[str, str] = {}
@@ -86,7 +97,7 @@ def measure(case: Case, device: cm.Device, with_torch: bool, rounds: int) -> dic
         with running.noting(failures, name):
             ready = contender(case, device, given)
             timing.sample(ready)
-            result = ready.result().astype(np.float64)
+            result = ready.result()[:, heads].astype(np.float64)
             testing.assert_within(result, expected.out, expected.out_bound)
             right[name] = ready
             rms_errors[name] = float(np.sqrt(np.mean((result - expected.out) ** 2)))

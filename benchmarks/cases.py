@@ -51,6 +51,15 @@ class Case:
         return dataclasses.replace(self, m=m, n=n, k=k, batch=batch)
 
 
+# What a GPU is judged by. The layers are those of a language model of 8 billion weights.
+_LAYERS = ((6144, 4096), (14336, 4096), (4096, 14336))
+ON_GPU = [
+    *(Case("square", cm.bf16, side, side, side) for side in (4096, 8192)),
+    *(Case("layer", cm.bf16, m, *x, transposed="b") for m in (128, 2048) for x in _LAYERS),
+    Case("mxfp4", cm.bf16, 1, 16384, 8192, transposed="b", weights="mxfp4"),  # more than L2 holds
+]
+
+
 def cases(on_gpu: bool) -> list[Case]:
     sides = (1024, 2048, 4096) if on_gpu else (1024, 2048)
     found = [Case("square", dtype, side, side, side) for side in sides for dtype in TYPES]

@@ -14,7 +14,7 @@ from typing import Any
 
 import coopmat as cm
 from benchmarks import attention, compiling, contenders, running
-from benchmarks.cases import cases
+from benchmarks.cases import ON_GPU, cases
 from benchmarks.contenders import OURS
 from benchmarks.sweep import measuring
 
@@ -76,6 +76,8 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     shrink = _SHRINK.get(device.evidence, 32) * (4 if quick else 1)
     possible = [case for case in cases(on_gpu) if case.dtype not in device.target.missing_types]
     known: list[Any] = [*possible, *attention.CASES]
+    if on_gpu:  # first, as a check of the GPU has a limit on its time
+        known = [*ON_GPU, *attention.ON_GPU, *known]
     chosen = _select([case.shrunk(shrink) for case in known], only)
     lineup, facts = _introduced(device)
     print("\nGFLOP/s and time of the best sample. The ratio is our speed over the best peer's.")

@@ -72,6 +72,6 @@ def _list_table(target: cm.Target, as_json: bool) -> None:
                 "yes" if spec.native else "no",
                 spec.instruction,
             )
-            for spec in target.mma
+            for spec in (*target.mma, *target.group_mma)
         ],
     )

@@ -12,9 +12,13 @@ from coopmat_cuda_ptx.hopper.panels import ALIGNMENT
 
 _USUAL_MULTIPROCESSORS = 132
 _STEP_BYTES = 128  # along k: one swizzled row
-_MOST_STAGES = 6
+_MOST_STAGES = 10
+_MOST_SPLITS = 16
+_MEMORY_RATE, _L2_RATE = 1700, 3500  # bytes in a cycle, for the whole chip
+_LAUNCH_CYCLES = 4000
 
-# Rows, columns and warps, largest first.
+Tile = tuple[int, int, int]  # rows, columns and warps
+
 TILES = [(128, 256, 8), (128, 192, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4), (64, 32, 4)]
 
 
@@ -24,6 +28,32 @@ def _stages(
     """As many as leave room for the result's way out, with `blocks` on a multiprocessor."""
     room = target.shared_bytes // blocks - stores.room_needed(warps) - ALIGNMENT - others
     return min(room // step_bytes, _MOST_STAGES)
+
+
+def _workers(problem: MatmulProblem) -> int:
+    return problem.workers or _USUAL_MULTIPROCESSORS
+
+
+def _count(problem: MatmulProblem, tile: Tile) -> int:
+    return int(problem.batch * cm.cdiv(problem.m, tile[0]) * cm.cdiv(problem.n, tile[1]))
+
+
+def _splits(problem: MatmulProblem, tile: Tile, depth: int) -> list[int]:
+    """No split along k, or one that gives the idle multiprocessors at least eight steps each."""
+    idle = (problem.workers or 1) // max(_count(problem, tile), 1)
+    return [1, max(min(idle, problem.k // (8 * depth), _MOST_SPLITS), 1)]
+
+
+def _cycles(problem: MatmulProblem, tile: Tile, splits: int) -> float:
+    """A step takes as long as its products or its bytes from L2. Then the result is stored."""
+    (rows, cols, _), line = tile, problem.k * problem.a.itemsize
+    waves = cm.cdiv(_count(problem, tile) * splits, _workers(problem))
+    steps = waves * cm.cdiv(line, _STEP_BYTES * splits) * max(rows * cols / 32, 2.5 * (rows + cols))
+    reading = (problem.m + problem.n) * line / _MEMORY_RATE
+    joining = _LAUNCH_CYCLES + 8 * splits * problem.batch * problem.m * problem.n / _L2_RATE
+    # Where memory sets the pace, a quicker plan still starts and ends sooner.
+    busy = max(steps, reading) + min(steps, reading) / 16
+    return float(busy + waves * (rows * cols / 16 + 500) + joining * (splits > 1))
 
 
 def matmul_schedule(target: cm.Target, problem: MatmulProblem) -> Schedule | None:
@@ -36,19 +66,13 @@ def matmul_schedule(target: cm.Target, problem: MatmulProblem) -> Schedule | Non
     # Small products would fill little of the least tile. Few rows are bound by memory anyway.
     if problem.k < depth or problem.n < 32 or (problem.m <= 32 and problem.n * problem.k < 1 << 18):
         return None
-    workers, steps = problem.workers or _USUAL_MULTIPROCESSORS, cm.cdiv(problem.k, depth)
-
-    def cycles(tile: tuple[int, int, int]) -> float:
-        """A step takes as long as its products or its bytes from L2. Then the result is stored."""
-        rows, cols, _ = tile
-        count = problem.batch * cm.cdiv(problem.m, rows) * cm.cdiv(problem.n, cols)
-        step = max(rows * cols / 32, 2.5 * (rows + cols))
-        return float(cm.cdiv(count, workers) * (steps * step + rows * cols / 16 + 500))
-
-    rows, cols, warps = min(TILES, key=cycles)
+    plans = [(tile, splits) for tile in TILES for splits in _splits(problem, tile, depth)]
+    (rows, cols, warps), splits = min(plans, key=lambda plan: _cycles(problem, *plan))
     # A lone warpgroup leaves the tensor cores idle as it stores, unless a second block is there.
-    stages = _stages(target, (rows + cols) * _STEP_BYTES, warps, 8 // warps)
-    return Schedule(cm.Shape(rows, cols, depth), warps, stages)
+    # With no tile to spare, a deeper ring keeps two blocks off one multiprocessor.
+    spare = _count(problem, (rows, cols, warps)) * splits > _workers(problem)
+    stages = _stages(target, (rows + cols) * _STEP_BYTES, warps, 8 // warps if spare else 1)
+    return Schedule(cm.Shape(rows, cols, depth), warps, stages, splits=splits)
 
 
 def attention_schedule(target: cm.Target, problem: AttentionProblem) -> Schedule | None:

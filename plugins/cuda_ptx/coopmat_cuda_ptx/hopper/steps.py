@@ -131,6 +131,8 @@ class Steps:
         pair = [self.products.get(id(op.body[i])) for i in places]
         if self.groups == 1 or len(pair) != 2 or not all(x and not x.promoted for x in pair):
             return None
+        if any(isinstance(inner, ops.Pipeline) for inner in walk.walk(op.body)):
+            return None  # it might take turns of its own, on the same barriers
         # Whoever has the turn must not wait for the others, as moving a fragment might.
         between = op.body[places[1] + 1 :] + op.body[: places[0]]
         return places if pair[0] and pair[0].a and all(map(_is_quiet, between)) else None

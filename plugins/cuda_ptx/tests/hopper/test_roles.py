@@ -127,6 +127,72 @@ def test_the_producer_follows_loops_jumps_and_returns():
 
 
 @cm.kernel
+def from_fragment(
+    a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const, dtype: cm.Const, steady: cm.Const
+):
+    acc, rows, k = Fragment.full(Role.ACC, tile, 0, out.dtype), Fragment.load(Role.A, tile, a), 0
+    for a_tile, b_tile in cm.pipeline(a, b, tile=tile):
+        cm.block_mma(rows if steady else Fragment.load(Role.A, tile, a[:, k:]), b_tile, acc, dtype)
+        cm.block_mma(a_tile, b_tile, acc, dtype)
+        k += tile.k
+    cm.store(out, acc)
+
+
+@pytest.mark.parametrize("steady", [False, True], ids=["in registers", "parked"])
+@pytest.mark.parametrize("dtype", [cm.bf16, cm.tf32, cm.e5m2, cm.i8], ids=str)
+def test_a_fragment_of_any_type_can_be_a(dtype, steady):
+    tile, (a, b, out) = Shape(128, 16, 64 // dtype.itemsize), inputs(128, 16, 128, dtype)
+    a, b = np.minimum(a, 5).astype(a.dtype), np.asfortranarray(np.minimum(b, 5).astype(b.dtype))
+    held = np.tile(a[:, : tile.k], 128 // tile.k) if steady else a
+
+    assert "with wgmma" in run(from_fragment, a, b, out, tile, dtype, steady, warps=4, grid=1)
+    assert_array_equal(out, testing.reference(a, b) + testing.reference(held, b))
+
+
+@cm.kernel
+def nested(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, far: int):
+    acc = Fragment.full(Role.ACC, TILE, 0, cm.f32)
+    for outer_a, outer_b in cm.pipeline(a[:, :far], b, tile=TILE):
+        for a_tile, b_tile in cm.pipeline(a, b, tile=TILE):
+            cm.block_mma(a_tile, b_tile, acc)
+        cm.block_mma(outer_a, outer_b, acc)
+    cm.store(out, acc)
+
+
+def test_pipelines_nest_and_indices_may_have_64_bits():
+    a, b, out = inputs(64, 32, 96)
+    a = np.minimum(a, 5)
+
+    assert "with wgmma" in run(nested, a, b, out, 1 << 40, warps=4, stages=2, grid=1)
+    assert_array_equal(out, 4 * testing.reference(a, b))
+
+
+def test_a_result_may_be_added_to_in_place():
+    a, b, out = inputs(120, 80, 64)
+    expected = testing.reference(a, b, c=out)
+
+    cm.matmul(a, b, c=out, out=out, device=EMULATOR)
+
+    assert "out is stored by TMA" in cm.matmul.compile(a, b, c=out, out=out, target="sm_90a").notes
+    assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize(("warps", "stages"), [(8, 1), (12, 2)])
+def test_warpgroups_take_turns_from_tile_to_tile_whatever_their_number(warps, stages):
+    random, tile = np.random.default_rng(0), Shape(16 * warps, 32, 32)
+    q, k, v = (random.standard_normal((1, 3, n, 32)).astype(np.float16) for n in (200, 96, 96))
+    options = {"schedule": cm.Schedule(tile, warps, stages)}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("coopmat_cuda_ptx.emulator.device._RESIDENT", 2)
+        out = cm.attention(q, k, v, device=EMULATOR, **options)
+
+    assert "bar.arrive" in cm.attention.compile(q, k, v, target="sm_90a", **options).source
+    expected = testing.attention_reference(q, k, v)
+    testing.assert_within(out, expected.out, expected.out_bound)
+
+
+@cm.kernel
 def varied(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, how: cm.Const):
     acc, rhs = Fragment.full(Role.ACC, TILE, 0, cm.f32), b
     if how == "barrier":
