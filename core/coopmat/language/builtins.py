@@ -15,7 +15,7 @@ from coopmat.errors import KernelError
 from coopmat.ir import Expr, ops
 from coopmat.language import math as run_time
 from coopmat.language.context import current
-from coopmat.language.fragment import Fragment
+from coopmat.language.fragment import Fragment, cast
 from coopmat.language.inspecting import printable, show_cells
 from coopmat.language.loops import Range
 from coopmat.language.tensor import Tensor
@@ -36,10 +36,23 @@ def as_text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
+def pieces(item: Any) -> list[Any]:
+    """What is printed for `item`, with its run-time values apart from the text around them."""
+    if isinstance(item, Text):
+        return [piece for part in item for piece in pieces(part)]
+    if type(item) not in (tuple, list) or not is_run_time(item):
+        return [item]
+    inner = [
+        x for each in item for x in (", ", *(pieces(each) if is_run_time(each) else [repr(each)]))
+    ]
+    start, end = "[]" if type(item) is list else ("(", ",)" if len(item) == 1 else ")")
+    return [start, *inner[1:], end]
+
+
 def kernel_print(*items: Any, sep: str = " ") -> None:
     parts: list[Any] = []
     for position, item in enumerate(items):
-        parts += [sep] * (position > 0) + (list(item) if isinstance(item, Text) else [item])
+        parts += [sep] * (position > 0) + pieces(item)
     b = current()
     shown: list[Any] = []
     for part in parts:
@@ -68,7 +81,7 @@ def _length(item: Any) -> Any:
 
 def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Python's roundings give an int."""
-    return lambda x: x if x.dtype.is_integer else rounding(x).to(current().index)
+    return lambda x: x if x.dtype.is_integer else cast(rounding(x), current().index)
 
 
 def _real(x: Any) -> Expr:
@@ -97,7 +110,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     divmod: lambda a, b: (a // b, a % b),
     bool: truth,
     float: _real,
-    int: lambda x: x if x.dtype.is_integer else x.to(current().index),
+    int: lambda x: x if x.dtype.is_integer else cast(x, current().index),
     round: _whole(run_time.rint),
     pow: run_time.pow,
     operator.pow: run_time.pow,

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 from coopmat.errors import KernelError, Location
 from coopmat.ir import Expr
-from coopmat.language import flow, habits
+from coopmat.language import flow
 from coopmat.language.builtins import Text, is_run_time, truth
 from coopmat.language.captures import Captures, cell_of, global_of
+from coopmat.language.comparisons import compare
 from coopmat.language.context import Trace
 from coopmat.language.frames import Frame, Undefined
 from coopmat.language.loops import unroll
-from coopmat.language.tensor import Tensor
 
 # fmt: off
 BINARY = {
@@ -24,11 +24,9 @@ BINARY = {
     ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and",
     ast.BitOr: "or", ast.BitXor: "xor", ast.MatMult: "matmul",
 }
-_OTHERS: dict[type, Callable[..., Any]] = {
+_UNARY: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
-    ast.Not: operator.not_, ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt,
-    ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_,
-    ast.IsNot: operator.is_not, ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
+    ast.Not: operator.not_,
 }
 _KEYWORDS = {
     "ClassDef": "class", "ImportFrom": "import", "Delete": "del", "YieldFrom": "yield",
@@ -183,7 +181,7 @@ class Evaluator(abc.ABC):
         return self.call(function, self.evaluate(node.left), self.evaluate(node.right))
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return self.call(_OTHERS[type(node.op)], self.evaluate(node.operand))
+        return self.call(_UNARY[type(node.op)], self.evaluate(node.operand))
 
     def _BoolOp(self, node: ast.BoolOp, start: int = 0) -> Any:
         first = self.evaluate(node.values[start])
@@ -195,8 +193,7 @@ class Evaluator(abc.ABC):
     def _Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, position: int) -> Any:
             right = self.evaluate(node.comparators[position])
-            _require_comparable(node.ops[position], left, right)
-            holds = _OTHERS[type(node.ops[position])](left, right)
+            holds = compare(node.ops[position], left, right)
             if position + 1 == len(node.ops):
                 return holds
             return self._choose(holds, lambda: chain(right, position + 1), lambda: False)
@@ -231,7 +228,7 @@ class Evaluator(abc.ABC):
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         value = self.evaluate(node.value)
-        if isinstance(value, Expr):
+        if isinstance(value, Expr) or (type(value) in (tuple, list) and is_run_time(value)):
             if node.format_spec:
                 raise KernelError("a run-time value is printed in full: it takes no format")
             return value
@@ -269,16 +266,6 @@ class Evaluator(abc.ABC):
         return dict(
             self._comprehension(node, lambda: (self.evaluate(node.key), self.evaluate(node.value)))
         )
-
-
-def _require_comparable(kind: ast.cmpop, left: Any, right: Any) -> None:
-    """Refuses what Python would answer at once, by identity, whatever the run-time values."""
-    if isinstance(kind, ast.In | ast.NotIn) and is_run_time(left):
-        raise KernelError("`in` needs a value that is known at compile time", hint="Use == and or.")
-    whole = [x for x in (left, right) if is_run_time(x) and not isinstance(x, Expr | tuple | list)]
-    if isinstance(kind, ast.Eq | ast.NotEq) and whole:
-        hint = habits.WHOLE_TENSOR if isinstance(whole[0], Tensor) else habits.EACH_CELL
-        raise KernelError(f"cannot compare {whole[0]!r} as a whole", hint=hint)
 
 
 def defined(value: Any, name: str) -> Any:

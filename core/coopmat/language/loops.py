@@ -37,7 +37,7 @@ class RunTimeLoop(abc.ABC):
     def __iter__(self) -> Iterator[Any]:
         raise KernelError(
             f"{self.name} runs when the kernel does, so only a `for` statement can go through it",
-            hint="In place of enumerate(), count the steps in a variable.",
+            hint="Write one, and count the steps, or sum, in a variable.",
         )
 
 

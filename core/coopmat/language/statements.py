@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from coopmat.errors import CoopmatError, KernelError, Location
 from coopmat.ir import Expr, Value, ops
 from coopmat.language import habits
-from coopmat.language.builtins import as_text, truth
+from coopmat.language.builtins import Text, as_text, pieces, truth
 from coopmat.language.expressions import BINARY, Evaluator, too_deep, unsupported
 from coopmat.language.flow import Exit, OpenLoop
 from coopmat.language.frames import RESULT, RETURNED, UNSET
@@ -136,6 +136,8 @@ class Executor(Evaluator):
         if holds is True:
             return
         message = self.evaluate(node.msg) if node.msg else ast.unparse(node.test)
+        if isinstance(message, Text):  # a device reports only which assert has failed
+            message = "".join("?" if isinstance(x, Expr) else str(x) for x in pieces(message))
         if not isinstance(message, str):
             raise KernelError("the message of an assert must be a string known at compile time")
         if holds is False and not self.branches:

@@ -8,6 +8,8 @@ import pytest
 import coopmat as cm
 
 START = """
+import numpy as np
+
 def it(x, out):
     shape = cm.Shape(16, 16, 16)
     a, b = cm.Fragment.load(cm.Role.A, shape, x), cm.Fragment.load(cm.Role.B, shape, x)
@@ -85,3 +87,35 @@ def test_an_unknown_option_is_answered_with_the_known_ones(launch):
 def test_a_target_given_as_a_device_is_answered_with_its_simulator(launch):
     with pytest.raises(cm.DeviceError, match="'sim:generic-8' simulates"):
         launch("pass", device="generic-8")
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        "x.dtype == np.float16 and np.dtype('f2') == x.dtype",
+        "not x.dtype != np.float16 and x.dtype != np.float32",
+        "x.dtype in (np.float32, np.float16) and x.dtype not in [np.int8]",
+        "x.shape == (16, 48) and not x.shape == out.shape",
+        "x.shape != out.shape and not out.shape != (16, 16)",
+        "x.shape != (16,) and not x.shape == (16, 48, 1)",
+        "(x.shape, x.dtype) == ((16, 48), cm.f16) and (x.shape[0], 1) != (16, 2)",
+    ],
+)
+def test_types_and_shapes_compare_as_in_numpy(launch, claim):
+    assert launch(f"out[0, 0] = 1 if {claim} else 2")[0, 0] == 1
+
+
+def test_a_shape_prints_its_extents(launch, device, capfd):
+    launch("if cm.thread_id() == 0: print(x.shape, f'row {x[0].shape}', ['a', len(x)])", device)
+    cm.device(device).synchronize()
+
+    assert capfd.readouterr().out == "(16, 48) row (48,) ['a', 16]\n"
+
+
+def test_an_assert_may_name_run_time_values_in_its_message(launch):
+    with pytest.raises(cm.CoopmatError, match=r"assertion failed: x is \(\?, \?\)"):
+        launch("assert x.shape == out.shape, f'x is {x.shape}'")
+
+
+def test_pythons_roundings_take_a_fragment(launch, device):
+    assert (launch("cm.store(out, round(acc + 1.6) * 10 + int(acc - 1.6))", device) == 19).all()
