@@ -17,6 +17,7 @@ from coopmat_conformance.workers import Pool, WorkerError
 
 RUN = "coopmat_conformance_run"  # the name under which pytest knows the `Run`
 _CASES_FOR_A_JOB = 32  # neighbours share kernels, so one worker takes them in a row
+_WEEK = 7 * 24 * 3600  # the system's timers overflow at a few weeks
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,6 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("give --device or --target, not both")
     if options.jobs < 1 or not options.case_timeout > 0:
         raise pytest.UsageError("the number of jobs and the timeout must be positive")
+    if options.case_timeout > _WEEK:
+        raise pytest.UsageError("the timeout is at most a week")
     if getattr(options, "numprocesses", None):
         raise pytest.UsageError("use --jobs in place of -n: the suite has its own workers")
     for file in filter(None, (options.conform_json, options.page)):

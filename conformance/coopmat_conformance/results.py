@@ -9,7 +9,7 @@ from pydantic import BaseModel, computed_field
 
 Outcome = Literal["passed", "failed", "unsupported", "not_run"]
 OUTCOMES: tuple[Outcome, ...] = typing.get_args(Outcome)
-CELLS_IN_TEXT = 8
+_CELLS_IN_TEXT = 8
 
 
 class WrongCell(BaseModel):
@@ -44,7 +44,7 @@ class Result(BaseModel):
     def explanation(self) -> str:
         lines = [self.message]
         if found := self.difference:
-            for cell in found.cells[:CELLS_IN_TEXT]:
+            for cell in found.cells[:_CELLS_IN_TEXT]:
                 held = f", in lane {spans(cell.lanes)}" if cell.lanes else ""
                 held += f", for {cell.inputs}" if cell.inputs else ""
                 lines.append(f"  {list(cell.index)} is {cell.got}, not {cell.expected}{held}")

@@ -41,8 +41,8 @@ def _serve(pipe: Connection, log: str, device: str | None, target: str | None) -
         pipe.send(WorkerError(str(error)))
         return
     pipe.send((runner.subject(), [(c.id, c.quick, c.row) for c in runner.cases.values()]))
-    while request := pipe.recv():
-        name, seconds = request
+    while True:
+        name, seconds = pipe.recv()
         faulthandler.dump_traceback_later(seconds, file=2, exit=True)  # also ends an orphan
         result = runner.run(name)
         faulthandler.cancel_dump_traceback_later()
@@ -96,7 +96,7 @@ class Pool:
         self._names, self._timeout = (device, target), timeout
         self._logs = tempfile.TemporaryDirectory(prefix="coopmat-conform-")
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        self._started: list[_Worker] = []
+        self._living: set[_Worker] = set()
         self._closed = False
 
     def open(self) -> tuple[Subject, list[Listed]]:
@@ -108,10 +108,21 @@ class Pool:
         handle, log = tempfile.mkstemp(dir=self._logs.name)
         os.close(handle)
         worker = _Worker(Path(log), *self._names)
-        self._started.append(worker)
+        self._living.add(worker)
         if self._closed:
             worker.stop()
-        return worker, worker.ask(None, max(self._timeout, _TO_OPEN))
+        return worker, self._ask(worker, None, max(self._timeout, _TO_OPEN))
+
+    def _ask(self, worker: _Worker, request: Any, seconds: float) -> Any:
+        try:
+            return worker.ask(request, seconds)
+        except WorkerError:
+            self._retire(worker)
+            raise
+
+    def _retire(self, worker: _Worker) -> None:
+        worker.stop()
+        self._living.discard(worker)  # which closes its pipes
 
     def run(self, name: str) -> Result:
         try:
@@ -122,13 +133,13 @@ class Pool:
             except WorkerError as error:
                 return Result(id=name, outcome="not_run", message=f"no worker starts: {error}")
         try:
-            answer: tuple[Result, bool] = worker.ask((name, self._timeout), self._timeout)
+            answer: tuple[Result, bool] = self._ask(worker, (name, self._timeout), self._timeout)
         except WorkerError as error:
             return Result(id=name, outcome="failed", message=str(error), output=worker.output())
         result, spoiled = answer
         result.output = worker.output()
         if spoiled:
-            worker.stop()
+            self._retire(worker)
         else:
             self._idle.put(worker)
         return result
@@ -136,11 +147,11 @@ class Pool:
     def halt(self) -> None:
         """Ends every worker, and so every `run` that is waiting for one."""
         self._closed = True
-        for worker in self._started:
+        for worker in list(self._living):
             worker.process.kill()
 
     def close(self) -> None:
         self.halt()
-        for worker in self._started:
-            worker.stop()
+        for worker in list(self._living):
+            self._retire(worker)
         self._logs.cleanup()

@@ -46,6 +46,7 @@ def test_a_pattern_that_matches_nothing_fails(conform):
         (("--device", "cpu", "--target", "host"), "not both"),
         (("--html", "missing/page.html"), "cannot write missing/page.html"),
         (("--jobs", "0"), "must be positive"),
+        (("--timeout", "inf"), "at most a week"),
         (("--device", "sim:generic", "-k", "a and"), "-k"),
     ],
 )

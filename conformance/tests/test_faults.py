@@ -1,6 +1,7 @@
 """The suite can fail: a quick case catches each broken plugin, and says what is wrong."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -40,6 +41,7 @@ CAUGHT = {
     "does-nothing": (f"{F32}/values/exact", "never written"),
     "one-block": ("arithmetic/i32/add", "never written"),
     "spoils-an-input": (f"{F32}/values/exact", "written to the read-only argument 0"),
+    "binds-once": ("repeated/launch/device-row-tight-aligned", "never written"),
     "crash": ("atomic/i32/add-global", "it crashed: Segmentation fault"),
     "hang": ("atomic/i32/add-global", "it hung: no answer in 3 s"),
 }
@@ -59,3 +61,13 @@ def test_those_cases_pass_without_the_fault(broken):
     with contextlib.closing(Pool("sound", None, 60)) as pool:
         results = [pool.run(case) for case in {case for case, _ in CAUGHT.values()}]
     assert [result for result in results if result.outcome != "passed"] == []
+
+
+def test_a_worker_that_has_ended_leaves_no_file_open(broken):
+    """A device that fails thousands of cases would otherwise end the run for want of files."""
+    counts = []
+    with contextlib.closing(Pool("sound", None, 60)) as pool:
+        for _ in range(2):
+            assert pool.run("control/assert-fails").outcome == "passed"  # which spoils a worker
+            counts.append(len(os.listdir("/dev/fd")))  # noqa: PTH208
+    assert counts[0] == counts[1]
