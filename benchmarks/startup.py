@@ -20,6 +20,9 @@ from pathlib import Path
 Laps = dict[str, float]
 
 SIZES = (64, 256, 1024)
+# A process compiles for one chip and then for a sibling, which shows the cost of a later kernel.
+AMD_PAIRS = (("gfx1100", "gfx1101"), ("gfx1201", "gfx1200"), ("gfx942", "gfx90a"))
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def _seconds(call: Callable[..., object], *args: object, **kwargs: object) -> float:
@@ -39,25 +42,55 @@ def to_ptx(*targets: str) -> Laps:
     return laps
 
 
-def triton_to_ptx(*targets: str) -> Laps:
-    """The same by Triton's own clock, without its `ptxas` stage and its writing of the cache."""
+def to_code_object(*targets: str) -> Laps:
+    """The same as far as AMD's machine code, by target."""
+    import coopmat as cm
+
+    def build(name: str) -> bytes:
+        return cm.matmul.compile(square, square, target=name).binary
+
+    square = cm.TensorSpec((4096, 4096), cm.f16)
+    return {name: _seconds(build, name) for name in targets}
+
+
+def _triton_compiler() -> Callable[[str], object]:
+    """What compiles Triton's f16 matmul for one of our targets, whatever is in its cache."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     from benchmarks import triton_matmul
 
-    laps = {}
+    def build(name: str) -> object:
+        if name.startswith("sm_"):
+            chip, stages = GPUTarget("cuda", int(name.removeprefix("sm_")), 32), 3
+        else:
+            chip, stages = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32), 2
+        options = {"num_warps": 4, "num_stages": stages}
+        return triton.compile(triton_matmul.f16_source(), chip, options)
+
+    triton.knobs.compilation.always_compile = True
+    return build
+
+
+def triton_to_ptx(*targets: str) -> Laps:
+    """By Triton's own clock, without its `ptxas` stage and its writing of the cache."""
+    import triton
+
+    build, laps = _triton_compiler(), {}
 
     def listen(times: triton.knobs.CompileTimes, **_: object) -> None:
         stages = sum(micro for stage, micro in times.lowering_stages if stage != "cubin")
         laps["ptx"] = (times.ir_initialization + stages) / 1e6
 
     triton.knobs.compilation.listener = listen
-    triton.knobs.compilation.always_compile = True
     for name in targets:
-        chip = GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
-        triton.compile(triton_matmul.f16_source(), chip, {"num_warps": 4, "num_stages": 3})
+        build(name)
     return laps
+
+
+def triton_to_code_object(*targets: str) -> Laps:
+    build = _triton_compiler()
+    return {name: _seconds(build, name) for name in targets}
 
 
 def first_result(device: str) -> Laps:
@@ -110,12 +143,11 @@ class Processes:
 
 
 def _print_startup(processes: Processes, rounds: int) -> None:
-    has_triton = importlib.util.find_spec("triton") is not None
     for _ in range(rounds + 1):  # the first writes the bytecode and fills the warm cache
         for order, targets in (("first", ("sm_80",)), ("second", ("sm_86", "sm_80"))):
             processes.run(order, f"to_ptx(*{targets})")
             processes.run(f"{order} hit", f"to_ptx(*{targets})", warm=True)
-        if has_triton:
+        if HAS_TRITON:
             processes.run("triton", "triton_to_ptx('sm_86', 'sm_80')")
         processes.run("cold", "first_result('cpu')")
         processes.run("warm", "first_result('cpu')", warm=True)
@@ -134,9 +166,22 @@ def _print_startup(processes: Processes, rounds: int) -> None:
     ]
     for title, row, lap in rows:
         figure = f"{best[row][lap] * 1e3:7.1f} ms" if row in best else "not installed"
-        if has_triton and row in ("first", "second") and lap == "ptx":
+        if HAS_TRITON and row in ("first", "second") and lap == "ptx":
             figure += f"   {best['triton'][lap] / best[row][lap]:.1f}x as fast as Triton's second"
         print(f"{title:60}{figure}", flush=True)
+
+
+def _print_amd(processes: Processes, rounds: int) -> None:
+    print("Seconds from source to code object for the f16 GEMM, with an empty cache.")
+    for pair in AMD_PAIRS:
+        for _ in range(rounds + 1):  # the first writes the bytecode
+            processes.run(pair[0], f"to_code_object(*{pair})")
+            if HAS_TRITON:
+                processes.run(f"triton {pair[0]}", f"triton_to_code_object(*{pair})")
+        for order, name in zip(("first", "second"), pair):
+            ours, peer = processes.best[pair[0]][name], processes.best.get(f"triton {pair[0]}")
+            beside = f", Triton {peer[name]:.2f}, {peer[name] / ours:.1f}x" if peer else ""
+            print(f"{name}, {order} kernel of a process: {ours:.2f}{beside}", flush=True)
 
 
 def _print_growth(processes: Processes, rounds: int, target: str) -> None:
@@ -153,16 +198,18 @@ def _print_growth(processes: Processes, rounds: int, target: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--only", choices=["startup", "growth"])
+    parser.add_argument("--only", choices=["startup", "growth", "amd"], help="amd needs ld.lld")
     parser.add_argument("--rounds", type=int, default=3, help="processes for each figure")
     parser.add_argument("--target", default="sm_80", help="that the growing kernels compile for")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         processes = Processes(Path(scratch))
-        if options.only != "growth":
+        if options.only in (None, "startup"):
             _print_startup(processes, options.rounds)
-        if options.only != "startup":
+        if options.only in (None, "growth"):
             _print_growth(processes, options.rounds, options.target)
+        if options.only == "amd":
+            _print_amd(processes, options.rounds)
 
 
 if __name__ == "__main__":
