@@ -1,6 +1,6 @@
 // Launches a shader that `coopmat emit` wrote, by the JSON description beside it.
 
-const WRITERS = { i32: "setInt32", u32: "setUint32", f32: "setFloat32" };
+const TYPES = { i32: "Int32", u32: "Uint32", f32: "Float32" };
 
 // A device with the features that the shader needs.
 export async function openDevice(gpu, description) {
@@ -34,7 +34,10 @@ export function packArguments(description, grid, scalars) {
     if (outside || (dtype !== "f32" && value % multiple_of !== 0)) {
       throw new Error(`${name} is ${value}, not a multiple of ${multiple_of} from ${low} to ${high}`);
     }
-    view[WRITERS[dtype]](offset, value, true);
+    view[`set${TYPES[dtype]}`](offset, value, true);
+    if (dtype !== "f32" && view[`get${TYPES[dtype]}`](offset, true) !== value) {
+      throw new Error(`${name} is ${value}, which ${dtype} does not hold`);
+    }
   });
   return new Uint8Array(view.buffer);
 }
@@ -50,7 +53,8 @@ export function upload(device, data, usage = GPUBufferUsage.STORAGE | GPUBufferU
 }
 
 // `buffers` are in the order of their bindings, from 1 on.
-export function launch(device, pipeline, description, argumentBytes, buffers) {
+export async function launch(device, pipeline, description, argumentBytes, buffers) {
+  device.pushErrorScope("validation"); // WebGPU drops a launch that is invalid, and throws nothing
   const [x, y, z] = new Int32Array(argumentBytes.slice(0, 12).buffer);
   const blocks = x * y * z;
   const bound = [upload(device, argumentBytes, GPUBufferUsage.UNIFORM), ...buffers];
@@ -63,6 +67,8 @@ export function launch(device, pipeline, description, argumentBytes, buffers) {
   pass.dispatchWorkgroups(Math.min(blocks, row), Math.ceil(blocks / row));
   pass.end();
   device.queue.submit([encoder.finish()]);
+  const error = await device.popErrorScope();
+  if (error) throw new Error(error.message);
 }
 
 export async function download(device, buffer) {

@@ -10,13 +10,10 @@ const devices = {}, pipelines = {};
 
 async function run({ code, description, uniforms, buffers }) {
   const device = (devices[description.features] ??= await launcher.openDevice(gpu, description));
-  device.pushErrorScope("validation");
-  const pipeline = (pipelines[code] ??= await launcher.compile(device, code, description).catch(() => null));
+  const pipeline = (pipelines[code] ??= await launcher.compile(device, code, description));
   const held = buffers.map((text) => launcher.upload(device, Buffer.from(text, "base64")));
   const argumentBytes = new Uint8Array(Buffer.from(uniforms, "base64"));
-  if (pipeline) launcher.launch(device, pipeline, description, argumentBytes, held);
-  const error = await device.popErrorScope();
-  if (error || !pipeline) throw error ?? new Error("the pipeline is invalid");
+  await launcher.launch(device, pipeline, description, argumentBytes, held);
   const results = await Promise.all(held.map((buffer) => launcher.download(device, buffer)));
   return { buffers: results.map((bytes) => Buffer.from(bytes).toString("base64")) };
 }

@@ -1,4 +1,4 @@
-"""The example page, in headless Chromium."""
+"""The example page, in headless Chromium, and its launcher."""
 
 import os
 import re
@@ -9,7 +9,13 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import coopmat as cm
+from coopmat_wgsl_spirv.host import Binding
+
+from .tools import copy
 
 SERVER = Path(__file__).parents[3] / "examples" / "browser" / "serve.py"
 QUIET = [
@@ -51,3 +57,30 @@ def test_the_page_runs_an_exported_matmul_and_finds_it_right(need, tmp_path, req
         os.killpg(browser.pid, signal.SIGKILL)
 
     assert "Right: all 56576 cells" in verdict
+
+
+@pytest.mark.slow
+def test_the_launcher_throws_if_webgpu_drops_a_launch(open_driver):
+    dawn, x = open_driver("wgsl-dawn-lavapipe"), np.zeros(4, np.int32)
+    compiled = copy.compile(x, x, target=dawn.target)
+    program, only_one = dawn.load(compiled), [Binding(dawn.array(x).owner, 0, x.nbytes)]
+
+    with pytest.raises(cm.DeviceError, match="entries"):
+        program.run(compiled.source, only_one, bytes(program.interface.arguments_bytes), (1, 1))
+
+
+@pytest.mark.slow
+def test_the_launcher_refuses_an_integer_that_would_wrap_around(need):
+    script = f"""
+import {{ packArguments }} from "{SERVER.with_name("launch.mjs").as_uri()}";
+const n = {{ name: "n", kind: "scalar", dtype: "i32", offset: 0, multiple_of: 1 }};
+const pack = (value) => packArguments({{ arguments_bytes: 4, arguments: [n] }}, [], {{ n: value }});
+console.log(...pack(-2));
+pack(2 ** 31);
+"""
+    command = [need(shutil.which("node"), "node"), "--input-type=module", "-e", script]
+
+    done = subprocess.run(command, capture_output=True, text=True)
+
+    assert done.stdout == "254 255 255 255\n"
+    assert "n is 2147483648, which i32 does not hold" in done.stderr

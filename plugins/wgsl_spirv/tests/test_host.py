@@ -140,7 +140,7 @@ def test_threads_may_share_the_device(driver):
 
 
 def test_a_launch_on_the_devices_own_arrays_may_be_repeated(driver):
-    for number in range(4):  # the third takes a shortcut
+    for number in range(5):  # the last ones take a shortcut
         out = driver.empty(8, cm.i32)
         copy.launch(driver.array(np.full(8, number, np.int32)), out)
         assert_array_equal(out.numpy(), number)
