@@ -42,6 +42,17 @@ def test_a_product_of_host_arrays_goes_to_the_gpu_and_back(runtime, name):
     assert_array_equal(cm.matmul(a, b, device=name), product(a, b))
 
 
+def test_a_thin_product_is_split_among_the_compute_units_also_when_repeated(runtime):
+    device = cm.device("hip:2")
+    b = integers(1024, 16)
+    held = device.array(b)
+    for turn in range(5):
+        a = (integers(3, 1024) + turn) % 2
+        assert_array_equal(cm.matmul(device.array(a), held).numpy(), product(a, b))
+
+    assert any("@cm_join(" in source for source, _ in runtime.built.values())
+
+
 @cm.kernel
 def _record(first: int, out: cm.Tensor, wide: int, small: float, double):
     if cm.thread_id() == 0:
