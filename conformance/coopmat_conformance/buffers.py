@@ -55,10 +55,13 @@ def canary(dtype: cm.DType) -> Values:
     return np.full(dtype.itemsize, byte, np.uint8).view(dtype.numpy)
 
 
+def has_nan(dtype: cm.DType) -> bool:
+    return dtype.is_float and dtype.specials != "none"
+
+
 def poison(dtype: cm.DType) -> Values:
     """What spoils any result that it gets into: NaN, or failing that the largest value."""
-    has_nan = dtype.is_float and dtype.specials != "none"
-    return np.array([math.nan if has_nan else dtype.max]).astype(dtype.numpy)
+    return np.array([math.nan if has_nan(dtype) else dtype.max]).astype(dtype.numpy)
 
 
 class Buffer:
@@ -87,7 +90,7 @@ class Buffer:
             self._whole = moved
         if self._packed:
             self._whole = cm.packed(self._whole, dtype)
-        self.array = self._whole.viewed(self.shape, self.strides, self._first)
+        self.array: Any = self._whole.viewed(self.shape, self.strides, self._first)
 
     def _window(self, flat: Values) -> Values:
         bits = flat.view(f"u{flat.itemsize}")[self._first :]

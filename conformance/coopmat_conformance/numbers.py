@@ -9,16 +9,12 @@ from typing import Any
 import numpy as np
 
 import coopmat as cm
-from coopmat_conformance.buffers import Values, stored
+from coopmat_conformance.buffers import Values, has_nan, stored
 from coopmat_conformance.diagnosis import widened
 
 INTEGERS = (cm.i4, cm.u4, cm.i8, cm.u8, cm.i16, cm.u16, cm.i32, cm.u32, cm.i64, cm.u64)
 SMALL_FLOATS = (cm.e4m3, cm.e5m2, cm.e4m3fnuz, cm.e5m2fnuz, cm.e3m2, cm.e2m3, cm.e2m1)
 FLOATS = (cm.f64, cm.f32, cm.tf32, cm.f16, cm.bf16, *SMALL_FLOATS, cm.e8m0)
-
-
-def has_nan(dtype: cm.DType) -> bool:
-    return dtype.is_float and dtype.specials != "none"
 
 
 def has_infinity(dtype: cm.DType) -> bool:

@@ -24,6 +24,7 @@ class Rig:
         self.random = np.random.default_rng(zlib.crc32(case.encode()))
         self.launches = self.comparisons = 0
         self.spoiled = False  # set by a case that makes the device fail on purpose
+        self.as_numpy = False  # set by a case whose arrays are NumPy's, and so on the host
 
     def require(self, *dtypes: cm.DType) -> None:
         for dtype in dtypes:
@@ -32,16 +33,21 @@ class Rig:
 
     def input(self, values: Any, dtype: cm.DType, place: Place = PLAIN) -> Buffer:
         """An array that the kernel must leave alone, with NaN around it."""
-        self.require(dtype)
-        return Buffer(np.asarray(values), stored(dtype), place, False, self.device)
+        return self._buffer(np.asarray(values), dtype, place, False)
 
     def output(
         self, shape: tuple[int, ...], dtype: cm.DType, place: Place = PLAIN, holding: Any = None
     ) -> Buffer:
         """An array with canaries around it, and in it unless it is `holding` something."""
-        self.require(dtype)
         values = np.broadcast_to(canary(dtype) if holding is None else holding, shape)
-        return Buffer(values, stored(dtype), place, True, self.device)
+        return self._buffer(values, dtype, place, True)
+
+    def _buffer(self, values: Values, dtype: cm.DType, place: Place, output: bool) -> Buffer:
+        self.require(dtype)
+        made = Buffer(values, stored(dtype), place, output, None if self.as_numpy else self.device)
+        if self.as_numpy:
+            made.array = made.array.numpy()
+        return made
 
     def launch(self, kernel: cm.Kernel, *args: Any, grid: Any = 1, **options: Any) -> None:
         self._run(kernel.compile, kernel.launch, args, options, grid=grid)

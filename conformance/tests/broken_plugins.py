@@ -196,6 +196,7 @@ BACK_ENDS = {
     "does-nothing": launching(lambda run, arguments, grid: None),
     "one-block": launching(lambda run, arguments, grid: run(arguments, (1, 1, 1), None)),
     "spoils-an-input": launching(_spoil_an_input),
+    "binds-once": Sound,  # the fault is its device's
     "crash": miswriting(ops.Atomic, lambda op, text: "*(volatile int *)0 = 1;"),
     "hang": miswriting(ops.Atomic, lambda op, text: "for (;;);"),
     "slow": launching(lambda run, arguments, grid: time.sleep(600)),
@@ -208,6 +209,15 @@ class Device(device.Device):
         return lambda arguments, grid, stream: launch(run, arguments, grid)
 
 
+class BindingOnce(Device):
+    """Its programs repeat the launch that they were bound for, whatever they are given."""
+
+    def load(self, compiled):
+        run = super().load(compiled)
+        run.coopmat_bind = lambda arguments, grid, varying: lambda *_: run(arguments, grid, None)
+        return run
+
+
 @hookimpl
 def coopmat_backend(name):
     return BACK_ENDS[name](name) if name in BACK_ENDS else None
@@ -215,4 +225,5 @@ def coopmat_backend(name):
 
 @hookimpl
 def coopmat_device(name):
-    return Device(name) if name in BACK_ENDS else None
+    kind = BindingOnce if name == "binds-once" else Device
+    return kind(name) if name in BACK_ENDS else None

@@ -17,6 +17,7 @@ from coopmat_conformance.cases import (
     matmul,
     memory,
     quantized,
+    repeated,
     rows,
     threads,
     tiles,
@@ -25,7 +26,7 @@ from coopmat_conformance.cases import (
 # The simplest first: a plugin that fails these will fail the rest for the same reason.
 FAMILIES = (
     *(memory, arithmetic, conversions, control, threads, atomics, functions),
-    *(rows, manual, fragments, matmul, tiles, blocks, attention, quantized),
+    *(rows, manual, fragments, matmul, tiles, blocks, attention, quantized, repeated),
 )
 
 

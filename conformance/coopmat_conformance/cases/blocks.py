@@ -1,6 +1,7 @@
-"""Pipelines on aligned arrays in tiles for four warps, where a target may use a copy engine.
+"""`cm.tiles`, `cm.pipeline` and `cm.block_mma`.
 
-Such an engine knows only the edges of the whole array, and may run ahead of the kernel.
+On aligned arrays in tiles for four warps, a target may use a copy engine. Such an engine knows only
+the edges of the whole array, and may run ahead of the kernel.
 """
 
 from __future__ import annotations
@@ -16,11 +17,10 @@ from coopmat_conformance.buffers import Place
 from coopmat_conformance.case import Case
 from coopmat_conformance.cases import products
 from coopmat_conformance.cases.fragments import name_of
-from coopmat_conformance.cases.products import Types
+from coopmat_conformance.cases.products import HALF, Types
 from coopmat_conformance.rig import Rig
 
-_TILE = Shape(64, 32, 32)
-_HALF = cm.f16, cm.f16, cm.f32
+_TILE, _SMALL_TILE = Shape(64, 32, 32), Shape(32, 32, 16)
 _ROW, _COL = Place("row", "padded"), Place("col", "padded")
 _TYPES = (
     (cm.bf16, cm.bf16, cm.f32),
@@ -30,6 +30,10 @@ _TYPES = (
 
 
 def cases(target: cm.Target) -> Iterator[Case]:
+    for warps, stages in ((1, 1), (2, 2), (4, 3), (4, None)):
+        name = f"block/pipeline/{warps}-warps-{stages or 'default'}-stages"
+        yield Case(name, _pipeline, (warps, stages), stages == 3)
+    yield Case("block/mma-on-shared", _on_shared, quick=True)
     for of_a, of_b in ((_ROW, _ROW), (_COL, _COL)):
         name = f"block/slices/{of_a.order}-by-{of_b.order}"
         yield Case(name, _slices, (of_a, of_b), of_a is _ROW)
@@ -39,6 +43,41 @@ def cases(target: cm.Target) -> Iterator[Case]:
     yield Case("block/two-products", _chained, quick=True)
     yield Case("block/reads-what-it-wrote", _in_two_phases)
     yield Case("block/long-fp8-sum", _long_sum)
+
+
+@cm.kernel
+def _by_tiles(a: cm.Tensor, b: cm.Tensor, c: cm.Tensor, d: cm.Tensor) -> None:
+    for top, left in cm.tiles(d.shape, _SMALL_TILE):
+        acc = Fragment.load(Role.ACC, _SMALL_TILE, c[top:, left:])
+        for a_tile, b_tile in cm.pipeline(a[top:, :], b[:, left:], tile=_SMALL_TILE):
+            cm.block_mma(a_tile, b_tile, acc)
+        cm.store(d[top:, left:], acc)
+
+
+def _pipeline(rig: Rig, warps: int, stages: int | None) -> None:
+    """On fewer blocks than tiles and on more, and with fewer steps than stages and more."""
+    for grid, k in ((2, 88), (7, 8)):
+        product, place = products.exact(rig, 70, 40, k, HALF), Place("row", "padded")
+        d = rig.output(product.c.shape, cm.f32)
+        rig.launch(_by_tiles, *product.inputs(rig, place), d, grid=grid, warps=warps, stages=stages)
+        product.expect(rig, d)
+
+
+@cm.kernel
+def _from_shared(a: cm.Tensor, b: cm.Tensor, c: cm.Tensor, d: cm.Tensor) -> None:
+    lhs, rhs = cm.shared((32, 16), a.dtype), cm.shared((32, 16), b.dtype)
+    for i in range(cm.thread_id(), 32 * 16, cm.num_warps() * cm.warp_size()):
+        lhs[i // 16, i % 16], rhs[i // 16, i % 16] = a[i // 16, i % 16], b[i % 16, i // 16]
+    cm.barrier()
+    acc = Fragment.load(Role.ACC, _SMALL_TILE, c)
+    cm.block_mma(lhs, rhs.T, acc)
+    cm.store(d, acc)
+
+
+def _on_shared(rig: Rig) -> None:
+    product, d = products.exact(rig, 32, 32, 16, HALF), rig.output((32, 32), cm.f32)
+    rig.launch(_from_shared, *product.inputs(rig), d, warps=2)
+    product.expect(rig, d)
 
 
 @cm.kernel
@@ -62,7 +101,7 @@ def _on_aligned_slices(a: cm.Tensor, b: cm.Tensor, d: cm.Tensor, m: int, n: int,
 
 def _slices(rig: Rig, of_a: Place, of_b: Place) -> None:
     """The arrays go on, with NaN, where the slices end."""
-    product, (m, n, k) = products.exact(rig, 128, 80, 112, _HALF), (75, 37, 93)
+    product, (m, n, k) = products.exact(rig, 128, 80, 112, HALF), (75, 37, 93)
     a, b = product.a.copy(), product.b.copy()
     a[m:], a[:, k:], b[k:], b[:, n:] = np.nan, np.nan, np.nan, np.nan
     given = rig.input(a, cm.f16, of_a), rig.input(b, cm.f16, of_b)
@@ -106,7 +145,7 @@ def _along_k(rig: Rig, types: Types) -> None:
 
 
 def _depths(rig: Rig) -> None:
-    _run_batched(rig, products.exact(rig, 70, 32, 96, _HALF, (4,)), [96, 0, 33, 64])
+    _run_batched(rig, products.exact(rig, 70, 32, 96, HALF, (4,)), [96, 0, 33, 64])
 
 
 def _long_sum(rig: Rig) -> None:

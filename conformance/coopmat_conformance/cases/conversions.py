@@ -11,7 +11,7 @@ import numpy as np
 
 import coopmat as cm
 from coopmat_conformance import numbers
-from coopmat_conformance.buffers import Values, stored
+from coopmat_conformance.buffers import Values, has_nan, stored
 from coopmat_conformance.case import Case
 from coopmat_conformance.cases import elementwise
 from coopmat_conformance.diagnosis import widened
@@ -59,7 +59,7 @@ def _inputs(rig: Rig, source: cm.DType, dtype: cm.DType) -> Values:
         beside = [x + side * (1 if whole else _step(x, source)) for x in ties for side in (-1, 1)]
         wanted += marks + ties + beside
     values = numbers.converted(np.array(wanted, object), source)
-    if dtype.is_float and not numbers.has_nan(dtype):  # nothing says what NaN becomes there
+    if dtype.is_float and not has_nan(dtype):  # nothing says what NaN becomes there
         values = values[~np.isnan(widened(values))]
     return values
 

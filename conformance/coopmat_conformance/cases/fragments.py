@@ -14,7 +14,7 @@ from coopmat_conformance import numbers
 from coopmat_conformance.buffers import PLAIN, Place
 from coopmat_conformance.case import Case
 from coopmat_conformance.cases import products
-from coopmat_conformance.cases.products import Types
+from coopmat_conformance.cases.products import HALF, Types
 from coopmat_conformance.rig import Rig
 
 TYPES: tuple[Types, ...] = (
@@ -30,7 +30,6 @@ TYPES: tuple[Types, ...] = (
 )
 _SHAPES = (Shape(16, 16, 16), Shape(5, 7, 3), Shape(16, 8, 16), Shape(8, 24, 4), Shape(17, 9, 20))
 _SQUARE, _RAGGED = _SHAPES[:2]
-_HALF: Types = TYPES[0]
 
 
 def name_of(types: Types) -> str:
@@ -39,10 +38,10 @@ def name_of(types: Types) -> str:
 
 def cases(target: cm.Target) -> Iterator[Case]:
     for types, shape in itertools.product(TYPES, _SHAPES):
-        quick = shape == _RAGGED or (types is _HALF and shape != _SHAPES[-1])
+        quick = shape == _RAGGED or (types == HALF and shape != _SHAPES[-1])
         yield Case(f"fragment/{name_of(types)}/{shape}-tiles", _tiled, (types, shape, PLAIN), quick)
     for place in (Place("col"), Place("row", "spread"), Place("col", "backwards", "offset")):
-        yield Case(f"fragment/view/{place}", _tiled, (_HALF, _SQUARE, place), True)
+        yield Case(f"fragment/view/{place}", _tiled, (HALF, _SQUARE, place), True)
     for dtype, order in itertools.product((cm.e2m1, cm.i4), ("row", "col")):
         arguments = (dtype, dtype, cm.f32 if dtype.is_float else cm.i32), _SQUARE
         place = Place(order, packed=True)  # type: ignore[arg-type]
@@ -121,9 +120,7 @@ def _cell_by_cell(
     x: cm.Tensor, bias: cm.Tensor, out: cm.Tensor, role: cm.Const, shape: cm.Const
 ) -> None:
     fragments = [Fragment.load(r, shape, x) for r in cm.unroll(Role)]
-    cm.execute(
-        fragments[0], fragments[1], fragments[2]
-    )  # so that each takes the layout of an instruction
+    cm.execute(*fragments)  # so that each takes the layout of an instruction
     value = fragments[list(Role).index(role)]
     cm.store(out[0], value.map(lambda cell, row, col: cell + row * 100 - col, cm.f32))
     cm.store(out[1], value, lambda cell, row, col: cell * bias[col] + row)
@@ -210,7 +207,7 @@ def _through_shared(a: cm.Tensor, b: cm.Tensor, c: cm.Tensor, d: cm.Tensor) -> N
 
 
 def _warps_exchange(rig: Rig) -> None:
-    product, d = products.exact(rig, 16, 16, 16, _HALF, (3,)), rig.output((3, 16, 16), cm.f32)
+    product, d = products.exact(rig, 16, 16, 16, HALF, (3,)), rig.output((3, 16, 16), cm.f32)
     rig.launch(_through_shared, *product.inputs(rig), d, warps=3)
     replace(product, a=np.roll(product.a, -1, 0)).expect(rig, d)
 
@@ -228,7 +225,7 @@ def _uneven(a: cm.Tensor, b: cm.Tensor, c: cm.Tensor, d: cm.Tensor) -> None:
 
 
 def _warps_diverge(rig: Rig) -> None:
-    product, place = products.exact(rig, 15, 13, 11, _HALF, (3,)), Place("row", "odd", "offset")
+    product, place = products.exact(rig, 15, 13, 11, HALF, (3,)), Place("row", "odd", "offset")
     d = rig.output(product.c.shape, cm.f32, place, holding=-1)
     rig.launch(_uneven, *product.inputs(rig, place), d, warps=3)
     twice = 2 * product.result()[2] - product.c[2]

@@ -11,10 +11,13 @@ import numpy as np
 import coopmat as cm
 from coopmat import testing
 from coopmat_conformance import diagnosis, numbers
-from coopmat_conformance.buffers import PLAIN, Buffer, Place, Values
+from coopmat_conformance.buffers import PLAIN, Buffer, Place, Values, has_nan
 from coopmat_conformance.rig import Rig
 
 Types = tuple[cm.DType, cm.DType, cm.DType]
+
+HALF: Types = cm.f16, cm.f16, cm.f32
+SPLIT = cm.Schedule(cm.Shape(16, 16, 32), warps=2, splits=3)  # small enough for any target
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,7 @@ def kinds(spec: cm.MmaSpec) -> dict[str, Kind]:
     found: dict[str, Kind] = {"exact": _exact, "signed": _signed}
     if not spec.acc.is_float:
         return found | {"extremes": _extremes}
-    found["nan"] = _planted(np.nan, numbers.has_nan)
+    found["nan"] = _planted(np.nan, has_nan)
     found["infinity"] = _planted(np.inf, numbers.has_infinity)
     if spec.a.is_float and spec.b.is_float:
         found["subnormals"] = _subnormals

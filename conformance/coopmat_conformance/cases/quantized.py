@@ -11,6 +11,7 @@ import coopmat as cm
 from coopmat import Fragment, Role, Shape
 from coopmat_conformance.buffers import Place, Values
 from coopmat_conformance.case import Case, Unsupported, Wrong
+from coopmat_conformance.cases.products import SPLIT
 from coopmat_conformance.rig import Rig
 
 # The type of a cell, that of a scale, and how many cells share one.
@@ -43,6 +44,9 @@ def cases(target: cm.Target) -> Iterator[Case]:
         yield Case(f"quantized/nan-scale/{name}", _product, (name, name, _RAGGED, True))
         yield Case(f"quantized/fragments/{name}", _kernel, (_by_fragments, name))
         yield Case(f"quantized/block/{name}", _kernel, (_by_block, name))
+        for of_a, k in ((cm.bf16, 192), (name, 203)):
+            arguments = of_a, name, (5, 21, k), False, SPLIT
+            yield Case(f"quantized/split/{of_a}-{name}", _product, arguments, of_a == "nvfp4")
 
 
 def _numbers(rig: Rig, name: str, lines: int, k: int) -> tuple[Values, Values]:
@@ -74,11 +78,18 @@ def _operand(rig: Rig, kind: Kind, lines: int, k: int, nan: bool) -> tuple[Any, 
     return operand, _values(kind, cells, scales) * (overall or 1)
 
 
-def _product(rig: Rig, of_a: Kind, of_b: Kind, size: Size, nan: bool = False) -> None:
+def _product(
+    rig: Rig,
+    of_a: Kind,
+    of_b: Kind,
+    size: Size,
+    nan: bool = False,
+    schedule: cm.Schedule | None = None,
+) -> None:
     m, n, k = size
     (a, left), (b, right) = _operand(rig, of_a, m, k, nan), _operand(rig, of_b, n, k, nan)
     c, out = rig.random.integers(0, 99, (m, n)), rig.output((m, n), cm.f32)
-    rig.matmul(a, b.T, c=rig.input(c, cm.f32), out=out)
+    rig.matmul(a, b.T, c=rig.input(c, cm.f32), out=out, schedule=schedule)
     rig.expect(out, left @ right.T + c)
 
 

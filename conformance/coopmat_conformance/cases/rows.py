@@ -14,7 +14,7 @@ import numpy as np
 import coopmat as cm
 from coopmat import Fragment, Role
 from coopmat_conformance import diagnosis, numbers
-from coopmat_conformance.buffers import PLAIN, Buffer, Place, canary, poison, stored
+from coopmat_conformance.buffers import PLAIN, Place, canary, poison, stored
 from coopmat_conformance.case import Case
 from coopmat_conformance.cases import positions, products
 from coopmat_conformance.cases.products import Product
@@ -214,8 +214,12 @@ def _narrowed(
 
 def _cast(rig: Rig, spec: cm.MmaSpec) -> None:
     product = products.kinds(spec)["exact"](rig, spec)
+    if spec.acc.is_float and spec.acc.bits > 16:  # sums that f16 must round, but has room for
+        for values in (product.a, product.b):
+            values[...] = rig.random.integers(1, 5, values.shape)
+        product.c[...] = rig.random.integers(2048, 4096, product.c.shape)
     narrow = cm.bf16 if spec.acc is cm.f16 else cm.f16 if spec.acc.is_float else cm.i8
-    d: Buffer = rig.output((spec.m, spec.n), cm.f32)
+    d = rig.output((spec.m, spec.n), cm.f32)
     given = *product.inputs(rig), d, *positions.scale_inputs(rig, spec, product)
     rig.launch(_narrowed, *given, spec, narrow)
     holders = diagnosis.holders_in(spec.layout(Role.ACC))
