@@ -44,6 +44,7 @@ def cell_of(function: types.FunctionType, index: int) -> Any:
     return function.__closure__[index].cell_contents
 
 
+@functools.cache
 def is_library(module: str | None) -> bool:
     """Whether a module is one that does not change while a program runs."""
     return (module or "").partition(".")[0] in _UNCHANGING
@@ -65,11 +66,11 @@ class _Identity:
 def token(item: Any, describe: Describe) -> object:
     """What must stay equal for a trace that saw `item` to hold. Its contents are other reads."""
     kind = type(item)
-    if isinstance(item, _ATOMS):
-        return kind, item
     if kind is types.FunctionType:
         # A lambda made anew for each call is the same lambda, but a library's is never read.
         return item if is_library(item.__module__) else item.__code__
+    if isinstance(item, _ATOMS):
+        return kind, item
     if isinstance(item, _INEXACT):
         return kind, repr(item)  # tells -0 from 0, and makes NaN equal NaN
     if isinstance(item, tuple | list):

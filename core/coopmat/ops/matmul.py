@@ -140,9 +140,12 @@ class Matmul:
             plain = c is out is out_dtype is precision is epilogue is schedule is stream is None  # type: ignore[comparison-overlap]
             if not (plain and alpha is beta is _ONE):
                 key += (
-                    (RUN_TIME[type(c)](c), RUN_TIME[type(out)](out)),
-                    (keys.number(alpha), keys.number(beta), out_dtype, precision, schedule),
-                    (epilogue is None or keys.constant(epilogue), stream is None),
+                    c is None or RUN_TIME[type(c)](c),
+                    out is None or RUN_TIME[type(out)](out),
+                    alpha is _ONE or keys.number(alpha),
+                    beta is _ONE or keys.number(beta),
+                    epilogue is None or keys.constant(epilogue),
+                    (out_dtype, precision, schedule, stream is None),
                 )
             known = _known(key, ())
         except keys.UNKNOWN:
