@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic_core import core_schema
@@ -33,6 +33,10 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    if TYPE_CHECKING:  # in a kernel, `cm.f16(x)` is a cast
+
+        def __call__(self, value: Any, /, *, saturate: bool = False) -> Any: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)

@@ -59,7 +59,7 @@ def _text(item: Any) -> str:
 def _validator(cls: Any) -> SchemaValidator:
     fields = []
     for field in sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True):
-        schema = _annotated(cls.__module__, field.type)
+        schema = _annotated(cls.__module__, str(field.type))
         if field.default is not dataclasses.MISSING:
             schema = core_schema.with_default_schema(schema, default=field.default)
         elif field.default_factory is not dataclasses.MISSING:

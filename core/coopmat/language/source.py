@@ -45,7 +45,7 @@ def _text(code: CodeType) -> str:
     if code.co_filename == _STRING:
         return sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
     # From 3.13 on, Python keeps what was typed at its prompt, but not under a file's name.
-    typed = getattr(linecache, "_getlines_from_code", lambda code: [])
+    typed: Any = getattr(linecache, "_getlines_from_code", lambda code: [])
     return "".join(linecache.getlines(code.co_filename) or typed(code))
 
 
