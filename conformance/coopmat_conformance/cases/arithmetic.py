@@ -71,6 +71,12 @@ _FLOAT = {
     "div-by-3": Operation(1, lambda x: x / 3),
     "times-zero": Operation(1, lambda x: x * 0.0),
     "plus-zero": Operation(1, lambda x: x + 0.0),
+    # A compiler that does algebra on floats gets these wrong.
+    "minus-itself": Operation(1, lambda x: x - x),
+    "plus-its-negative": Operation(1, lambda x: x + -x),
+    "rounded-by-a-sum": Operation(1, lambda x: x + 1.5 * 2.0**23 + -1.5 * 2.0**23),
+    "scaled-twice": Operation(1, lambda x: x * 3 * 7),
+    "added-and-taken-away": Operation(2, lambda x, y: x + y - x),
     "min": Operation(2, cm.minimum, np.minimum),
     "max": Operation(2, cm.maximum, np.maximum),
     "where": Operation(2, lambda x, y: cm.where(x < y, x, y), lambda x, y: np.where(x < y, x, y)),

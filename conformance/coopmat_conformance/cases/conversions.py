@@ -34,6 +34,8 @@ def cases(target: cm.Target) -> Iterator[Case]:
     for source, dtype in itertools.permutations((cm.u8, cm.i16, cm.u32, cm.f32, cm.u64), 2):
         quick = cm.u32 in (source, dtype)
         yield Case(f"convert/{source}/bitcast-{dtype}", _bitcast, (source, dtype), quick)
+    for source, by in itertools.product((cm.i32, cm.u32, cm.i64), (cm.f32, cm.f64)):
+        yield Case(f"convert/{source}/through-{by}", _and_back, (source, by), by is cm.f32)
 
 
 def _values(rig: Rig, dtype: cm.DType) -> list[float]:
@@ -78,6 +80,16 @@ def _convert(rig: Rig, source: cm.DType, dtype: cm.DType, saturate: bool) -> Non
     values = _inputs(rig, source, dtype)
     expected = numbers.converted(values, dtype, saturate)
     elementwise.check(rig, convert, [values], (source, dtype), expected, signed_zeros=True)
+
+
+def _and_back(rig: Rig, source: cm.DType, by: cm.DType) -> None:
+    """A compiler may take the two conversions for none."""
+    rig.require(by)
+    values = _inputs(rig, source, by)
+    expected = numbers.converted(numbers.converted(values, by), source)
+    elementwise.check(
+        rig, lambda x: cm.cast(cm.cast(x, by), source), [values], (source, source), expected
+    )
 
 
 @cm.kernel

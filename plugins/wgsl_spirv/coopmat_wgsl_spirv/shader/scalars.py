@@ -26,7 +26,7 @@ class Scalars(Optimizer):
     hidden_zero: Expr
 
     def __init__(self, index: DType, strict_floats: bool) -> None:
-        """Without `strict_floats`, the driver may take `x * 0` for 0, and regroup a difference."""
+        """Without `strict_floats`, the driver may take `x * 0` and `x - x` for 0, and regroup."""
         super().__init__(index)
         self._strict_floats = strict_floats
         # The word that some elements were cut from, so that a copy need not take it apart.
@@ -46,13 +46,10 @@ class Scalars(Optimizer):
         match opcode:
             case "select":
                 return self.select(*args)
-            case "add" | "sub" | "mul" | "div" | "fma" if (
+            case "add" | "sub" | "mul" | "div" | "neg" | "fma" if (
                 dtype.is_float and not self._strict_floats
             ):
-                result = self.apply(
-                    opcode, *(self._hidden(x) if x.constant == 0 else x for x in args)
-                )
-                return self._hidden(result) if opcode == "sub" else result
+                return self._as_written(opcode, args)
             case "shl" | "shr":
                 inside = y.to(UNSIGNED[dtype.itemsize]) < dtype.bits
                 if opcode == "shr" and dtype.kind == "int":
@@ -68,6 +65,14 @@ class Scalars(Optimizer):
             case "neg" if dtype.is_integer:
                 return 0 - x
         return self.apply(opcode, *args)
+
+    def _as_written(self, opcode: Opcode, args: Sequence[Expr]) -> Expr:
+        """Float arithmetic in which the driver sees nothing to cancel or to regroup."""
+        given = [self._hidden(x) if x.constant == 0 else x for x in args]
+        if opcode in ("sub", "div"):
+            given[1] = self._hidden(args[1])
+        result = self.apply(opcode, *given)
+        return result if opcode == "fma" else self._hidden(result)  # a product's loop is all fma
 
     def _hidden(self, x: Expr) -> Expr:
         bits = x.bitcast(UNSIGNED[x.dtype.itemsize])
@@ -86,7 +91,7 @@ class Scalars(Optimizer):
             return conversions.code_of(x, cm.f16)
         if source.bits < 32 and source.kind == "int":
             x = x.bitcast(cm.i32) << 32 - source.bits >> 32 - source.bits
-        if source is cm.f64 and dtype is cm.f32:  # Mesa drops the rounding if it is widened again
+        if dtype.is_float and self._may_round(x, dtype):  # Mesa drops that if it is converted back
             return self._hidden(x.to(dtype))
         if dtype.bits < 32:
             return x.to(u32) & (1 << dtype.bits) - 1
@@ -94,6 +99,11 @@ class Scalars(Optimizer):
             return x.to(dtype)
         top = self.select(x >= float(dtype.max + 1), self.expr(dtype.max, dtype), x.to(dtype))
         return self.select(self.is_nan(x), 0, self.select(x <= float(dtype.min), dtype.min, top))
+
+    def _may_round(self, x: Expr, dtype: DType) -> bool:
+        if not x.dtype.is_integer:
+            return x.dtype.bits > dtype.bits
+        return max(-self.facts(x).low, self.facts(x).high) > 2 << dtype.fraction_bits
 
     def to_words(self, parts: Sequence[Expr], dtype: DType) -> list[Expr]:
         """The bits of a vector, element 0 lowest. The last word may be partly zeros."""
