@@ -13,15 +13,17 @@ import coopmat as cm
 from coopmat import Fragment, Role, testing
 
 
-# Lists stand for every combination. `warps` and `stages` are tuned like any compile-time argument.
-@cm.autotune(configs={"tile": [cm.Shape(32, 32, 32), cm.Shape(64, 64, 64)], "warps": [4, 8]})
 @cm.kernel
-def tuned(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const) -> None:
+def gemm(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const) -> None:
     for top, left in cm.tiles(out.shape, tile):
         acc = Fragment.full(Role.ACC, tile, 0, cm.f32)
         for a_tile, b_tile in cm.pipeline(a[top:, :], b[:, left:], tile=tile):
             cm.block_mma(a_tile, b_tile, acc)
         cm.store(out[top:, left:], acc)
+
+
+# Lists stand for every combination. `warps` and `stages` are tuned like any compile-time argument.
+tuned = cm.autotune(gemm, {"tile": [cm.Shape(32, 32, 32), cm.Shape(64, 64, 64)], "warps": [4, 8]})
 
 
 def main(device: cm.Device) -> None:

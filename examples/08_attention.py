@@ -13,27 +13,28 @@ from ladder import chosen_device, extents, report
 import coopmat as cm
 from coopmat import Fragment, Role, testing
 
-QUERIES, KEYS, SIZE = 64, 32, 32  # of one step
+SIZE = 32  # of a head
 
 
 @cm.kernel
-def flash(q: cm.Tensor, k: cm.Tensor, v: cm.Tensor, out: cm.Tensor) -> None:
+def flash(q: cm.Tensor, k: cm.Tensor, v: cm.Tensor, out: cm.Tensor, step: cm.Const) -> None:
     """On `[heads, length, SIZE]`. The matrix of scores never exists: only a tile at a time."""
-    scoring, mixing = cm.Shape(QUERIES, KEYS, SIZE), cm.Shape(QUERIES, SIZE, KEYS)
-    each_row = cm.Shape(QUERIES, 1, 1)
+    rows, cols = step  # queries and keys
+    scoring, mixing = cm.Shape(rows, cols, SIZE), cm.Shape(rows, SIZE, cols)
+    each_row = cm.Shape(rows, 1, 1)
 
     def scaled_and_masked(x: Any, row: Any, col: Any) -> Any:
         return cm.where(start + col <= top + row, x / math.sqrt(SIZE), -math.inf)
 
-    for head, top, _ in cm.tiles(out.shape, (QUERIES, SIZE)):
+    for head, top, _ in cm.tiles(out.shape, (rows, SIZE)):
         query = Fragment.load(Role.A, scoring, q[head, top:])
         acc = Fragment.full(Role.ACC, mixing, 0, cm.f32)
         largest = Fragment.full(Role.ACC, each_row, -math.inf, cm.f32)
         total = Fragment.full(Role.ACC, each_row, 0, cm.f32)
 
-        start, end = 0, top + QUERIES  # no query of this tile sees a later key
+        start, end = 0, top + rows  # no query of this tile sees a later key
         keys, values = k[head, :end], v[head, :end]
-        for k_tile, v_tile in cm.pipeline(keys.T, values, tile=cm.Shape(SIZE, SIZE, KEYS)):
+        for k_tile, v_tile in cm.pipeline(keys.T, values, tile=cm.Shape(SIZE, SIZE, cols)):
             scores = Fragment.full(Role.ACC, scoring, 0, cm.f32)
             cm.block_mma(query, k_tile, scores)
             scores = scores.map(scaled_and_masked)
@@ -45,7 +46,7 @@ def flash(q: cm.Tensor, k: cm.Tensor, v: cm.Tensor, out: cm.Tensor) -> None:
             largest, total = new_largest, total * fade + cm.row_sum(weights)
             acc *= fade
             cm.block_mma(cm.cast(weights, v.dtype), v_tile, acc)
-            start += KEYS
+            start += cols
 
         cm.store(out[head, top:], acc / total)
 
@@ -55,10 +56,11 @@ def main(device: cm.Device) -> None:
     inputs = np.random.default_rng(0).standard_normal((3, heads, length, SIZE)).astype(np.float16)
     q, k, v = map(device.array, inputs)
     out = device.empty(q.shape, cm.f32)
-    grid = cm.tile_count(out.shape, (QUERIES, SIZE))
+    step = (32, 16) if device.evidence == "software driver" else (64, 32)  # it compiles slowly
+    grid = cm.tile_count(out.shape, (step[0], SIZE))
 
     def launch() -> None:
-        flash.launch(q, k, v, out, grid=grid, warps=4, device=device)
+        flash.launch(q, k, v, out, step, grid=grid, warps=4, device=device)
 
     launch()
     expected = testing.attention_reference(*inputs[:, None], causal=True)

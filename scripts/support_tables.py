@@ -108,7 +108,7 @@ def instruction_rows(tables: dict[str, list[tuple[cm.MmaSpec, bool]]]) -> list[l
         for spec, by_group in specs:
             scaled = f", scaled by {spec.scales.count} {spec.scales.dtype}" if spec.scales else ""
             layout = "hidden" if spec.layout(cm.Role.ACC).opaque else "known"
-            manner = (
+            manner: tuple[str, ...] = (
                 f"{spec.acc}{scaled}{', saturating' * spec.saturating}",
                 "yes" if spec.native else "no",
                 "group" if by_group else layout,
@@ -122,8 +122,8 @@ def instruction_rows(tables: dict[str, list[tuple[cm.MmaSpec, bool]]]) -> list[l
     for (a, b, rest), listed in shapes.items():
         seconds[a, (rest[0], _shapes(listed), *rest[1:])].add(b)
     firsts = collections.defaultdict(set)
-    for (a, rest), partners in seconds.items():
-        firsts[_types(partners), *rest].add(a)
+    for (a, columns), partners in seconds.items():
+        firsts[_types(partners), *columns].add(a)
 
     def floats_first(row: list[str]) -> tuple[bool, int, str]:
         first = BY_NAME[row[0].partition(",")[0]]
