@@ -15,6 +15,7 @@ from coopmat.compiler.llvm.text import Typed
 from coopmat.compiler.lowering import Lowering
 from coopmat.compiler.optimizer import Optimizer
 from coopmat.compiler.scaling import BlockScales
+from coopmat.compiler.transfer import lanes_together
 from coopmat.dtypes import UNSIGNED
 from coopmat.errors import Location
 from coopmat.language.signature import NARROW_LIMIT
@@ -93,6 +94,7 @@ __all__ = [
     "hookimpl",
     "kernel_log",
     "lane_step",
+    "lanes_together",
     "llvm_text",
     "load_matrices",
     "matrix_moves",

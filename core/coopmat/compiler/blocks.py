@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from coopmat.capability import MmaSpec
 from coopmat.compiler import opaque, scaling
 from coopmat.compiler.homes import Home, Registers, warp_corner
+from coopmat.compiler.transfer import swizzle_between
 from coopmat.dtypes import DType
 from coopmat.ir import Expr, Fragment, Memory, Scalar, Window, ops, walk
 from coopmat.layout import Cell, Role, Swizzle, Tiling, cdiv
@@ -103,11 +104,13 @@ class Staging:
 
     @staticmethod
     @contextlib.contextmanager
-    def reserve(b: Lowering, op: ops.Pipeline, slots: int) -> Iterator[tuple[Staging, Staging]]:
+    def reserve(
+        b: Lowering, op: ops.Pipeline, slots: int, together: Sequence[Sequence[Cell]] = ((), ())
+    ) -> Iterator[tuple[Staging, Staging]]:
         """Memory for `slots` tiles of each operand. End with a barrier, as it will be reused."""
         with (
-            Staging.single(b, op, Role.A, slots) as of_a,
-            Staging.single(b, op, Role.B, slots) as of_b,
+            Staging.single(b, op, Role.A, slots, None, together[0]) as of_a,
+            Staging.single(b, op, Role.B, slots, None, together[1]) as of_b,
         ):
             yield of_a, of_b
 
@@ -131,15 +134,14 @@ class Staging:
         order = -1 if source.contiguous_axis == 0 else 1
         lines, pitch = (stage.rows, stage.cols)[::order]
         rows_and_cols = [step[::order] for step in together] or [(1, 0), (2, 0), (4, 0)]
-        distances = [row * pitch + col for row, col in rows_and_cols if row < lines]
+        # An odd factor of the pitch only changes the order in which rows meet the banks.
+        distances = [row * (pitch & -pitch) + col for row, col in rows_and_cols if row < lines]
         swizzle = Swizzle.spreading(distances, dtype.itemsize)
         # An opaque load knows no swizzle. One more step of padding spreads the banks.
         specs = [b.spec(inner) for inner in walk.walk(op.body) if isinstance(inner, ops.BlockMma)]
-        hiding = [x for x in {spec.layout(role).opaque for spec in specs} if x]
-        for hidden in hiding:
-            swizzle, pitch = None, opaque.pitch(hidden, pitch + 1)
-        if not hiding and pitch & pitch - 1:
-            swizzle, pitch = None, pitch + (pitch * dtype.itemsize % 32 == 0) * 16 // dtype.itemsize
+        for hidden in {spec.layout(role).opaque for spec in specs}:
+            if hidden:
+                swizzle, pitch = None, opaque.pitch(hidden, pitch + 1)
         unit = swizzle.period if swizzle else 32
         size = cdiv(lines * pitch, unit) * unit
         with b.scratch(f"{role}_tiles", dtype, size * slots, swizzle) as memory:
@@ -195,8 +197,12 @@ def pipeline_depth(b: Lowering, op: ops.Pipeline) -> Expr:
     return b.min(b.get(op.a.source.shape[1]), b.get(op.b.source.shape[0]))
 
 
-def pipeline(b: Lowering, op: ops.Pipeline) -> None:
-    with Staging.reserve(b, op, 1) as pair, b.loop(0, pipeline_depth(b, op), op.a.cols) as k:
+def pipeline(b: Lowering, op: ops.Pipeline, together: Sequence[Sequence[Cell]] = ((), ())) -> None:
+    """For each operand's `together`, see `Staging.single`."""
+    with (
+        Staging.reserve(b, op, 1, together) as pair,
+        b.loop(0, pipeline_depth(b, op), op.a.cols) as k,
+    ):
         for staging in pair:
             staging.copy(b, k, 0)
             b.bind_stage(staging.stage, staging.tile(b, 0))
@@ -272,8 +278,12 @@ def _left_operand(b: Lowering, op: ops.BlockMma, spec: MmaSpec) -> Iterator[Wind
     b.notes[f"relayout of {op.a.name} through shared memory"] = None
     dtype = min(op.a.dtype, op.dtypes[0], key=lambda x: x.itemsize)
     chunk = 16 // dtype.itemsize
-    pitch = (cdiv(op.depth, chunk) + 1) * chunk  # one more spreads the rows over the banks
-    with b.scratch("left_operand", dtype, op.a.rows * pitch) as memory:
+    pitch, swizzle = cdiv(op.depth, chunk) * chunk, None
+    if spec.is_emulated and isinstance(home, Registers) and op.a.rows * pitch % (8 * chunk) == 0:
+        swizzle = swizzle_between(home.tiling.atom, layout, pitch, dtype.itemsize)
+    else:
+        pitch += chunk  # which spreads the rows over the banks too
+    with b.scratch("left_operand", dtype, op.a.rows * pitch, swizzle) as memory:
         view = Window.of(b, memory, op.a.shape, (pitch, 1))
         b.store_fragment(home, view)
         b.barrier()

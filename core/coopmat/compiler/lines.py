@@ -44,7 +44,8 @@ def _exchange(b: Lowering, shape: Cell, dtype: DType, scope: str) -> Iterator[Wi
     size = shape[0] * shape[1]
     copies, mine = (b.warps, b.warp_id) if scope == "warp" else (1, 0)
     with b.scratch(f"{scope}_exchange", dtype, size * copies) as memory:
-        yield Window.of(b, memory, shape, (shape[1], 1), mine * size)
+        strides = (1, shape[0]) if shape[0] > shape[1] > 1 else (shape[1], 1)  # lines stay whole
+        yield Window.of(b, memory, shape, strides, mine * size)
         b.barrier(scope)
 
 

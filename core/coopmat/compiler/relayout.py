@@ -10,7 +10,7 @@ import itertools
 from typing import TYPE_CHECKING
 
 from coopmat.compiler import opaque
-from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms
+from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms, swizzle_between
 from coopmat.ir import Expr, Fragment, Window
 from coopmat.layout import Cell, Layout, Tiling
 
@@ -98,7 +98,8 @@ def _through_shared(
     # Within a warp the barriers are the warp's own: other warps may be in another branch.
     dtype, size = next(iter(atoms.values())).dtype, shape[0] * shape[1]
     copies, mine = (b.warps, b.warp_id) if scope == "warp" else (1, 0)
-    with b.scratch(f"{scope}_relayout", dtype, size * copies) as memory:
+    swizzle = None if size % 128 else swizzle_between(old.atom, new.atom, shape[1], dtype.itemsize)
+    with b.scratch(f"{scope}_relayout", dtype, size * copies, swizzle) as memory:
         view = Window.of(b, memory, shape, (shape[1], 1), mine * size)
         store_atoms(b, old, view, atoms)
         b.barrier(scope)

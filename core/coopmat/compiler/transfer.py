@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from coopmat.compiler.homes import Positions
 from coopmat.ir import Expr, Window
-from coopmat.layout import Cell, Layout, Tiling
+from coopmat.layout import Cell, Layout, Swizzle, Tiling
 
 if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
@@ -43,6 +43,25 @@ def store_atoms(b: Lowering, tiling: Tiling, view: Window, atoms: Atoms) -> None
     for corner, atom in atoms.items():
         for run, offset, guard, count in _accesses(positions, corner, runs, view):
             b.store(view.memory, offset, b.pick([atom], run), owner & guard, count)
+
+
+def _run_bytes(layout: Layout, axis: int, itemsize: int) -> int:
+    return min(max(len(layout.runs(axis)[0]) * itemsize, 4), 16)
+
+
+def lanes_together(layout: Layout, axis: int, itemsize: int) -> tuple[Cell, ...]:
+    """The steps between the lanes that shared memory serves at once, if `axis` is contiguous."""
+    return layout.lane_bases[: (128 // _run_bytes(layout, axis, itemsize)).bit_length() - 1]
+
+
+def swizzle_between(stored: Layout, loaded: Layout, pitch: int, itemsize: int) -> Swizzle | None:
+    """For a row-major matrix of a multiple of 128 bytes that passes through shared memory."""
+    of_store, of_load = (
+        [row * (pitch & -pitch) + col for row, col in lanes_together(layout, 1, itemsize)]
+        for layout in (stored, loaded)
+    )
+    run = max(_run_bytes(layout, 1, itemsize) for layout in (stored, loaded))
+    return Swizzle.spreading(of_store, itemsize, run, of_load)
 
 
 def _runs(layout: Layout, view: Window) -> list[list[int]]:

@@ -32,23 +32,24 @@ class Swizzle:
     @staticmethod
     def for_rows(length: int, itemsize: int) -> Swizzle | None:
         """The swizzle for rows of `length` elements, or None if they need or allow none."""
-        row_bytes, chunk = length * itemsize, _CHUNK_BYTES // itemsize
-        if row_bytes <= _CHUNK_BYTES or length & length - 1:
+        if length & length - 1:
             return None
-        chunks = min(row_bytes, _BANK_BYTES) // _CHUNK_BYTES
-        shift = (max(row_bytes, _BANK_BYTES) // _CHUNK_BYTES).bit_length() - 1
-        return Swizzle(shift, (chunks - 1) * chunk)
+        return Swizzle.spreading([length, 2 * length, 4 * length], itemsize)
 
     @staticmethod
-    def spreading(distances: Iterable[int], itemsize: int) -> Swizzle | None:
+    def spreading(
+        distances: Iterable[int], itemsize: int, run: int = _CHUNK_BYTES, others: Iterable[int] = ()
+    ) -> Swizzle | None:
         """One that puts in different banks the elements whose offsets differ by sums of these.
 
-        Each is a power of two. One that comes round to the same bank takes a step that is free.
+        Each is a power of two. One that comes round to the same bank takes a step that is free, if
+        it can one that is free among the `others` too. Runs of `run` bytes stay together.
         """
-        steps = sorted({distance * itemsize for distance in distances})
-        free = [step for step in (16, 32, 64) if step not in steps]
+        steps, also = ({x * itemsize for x in xs} for xs in (distances, others))
+        wrapping = sorted((x for x in steps if x >= _BANK_BYTES), key=lambda x: (x not in also, x))
+        free = [x for x in (4, 8, 16, 32, 64) if x >= run and x not in steps]
         masks: dict[int, int] = {}
-        for far, near in zip((step for step in steps if step >= _BANK_BYTES), free):
+        for far, near in zip(wrapping, sorted(free, key=lambda x: x in also)):
             shift = far.bit_length() - near.bit_length()
             masks[shift] = masks.get(shift, 0) | near // itemsize
         terms = [Swizzle(shift, mask) for shift, mask in masks.items()]

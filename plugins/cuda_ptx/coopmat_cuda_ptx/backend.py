@@ -153,11 +153,8 @@ class Backend:
         return True
 
     @hookimpl
-    def coopmat_pipeline(self, lowering: Lowering, op: ir.ops.Pipeline) -> bool | None:
-        stages = pipeline.stage_count(lowering, op)
-        if stages == 1:
-            return None
-        pipeline.multi_stage(lowering, op, stages, self.has_async_copy)
+    def coopmat_pipeline(self, lowering: Lowering, op: ir.ops.Pipeline) -> bool:
+        pipeline.lower(lowering, op, self.has_async_copy)
         return True
 
     @hookimpl

@@ -54,9 +54,10 @@ class Relay:
         length = (stage.rows, stage.cols)[axis]
         width = max(blocks.access_width(b, stage, staging.source), 4 // size)
         if size > stage.memory.dtype.itemsize:
-            # In longer rows, a thread's two stores would meet the banks of its neighbours.
+            # A thread's two stores miss its neighbours' banks only in short rows for ldmatrix.
+            suits = length * size <= 128 and "load_matrix" in b.target.features
             enough = stage.rows * stage.cols >= 16 * b.warps * b.target.lanes
-            width = 16 if width == 16 and enough and length * size <= 128 else 8
+            width = 16 if width == 16 and enough and suits else 8
         return math.gcd(length, width, self.scale_block or 0)
 
     def load(

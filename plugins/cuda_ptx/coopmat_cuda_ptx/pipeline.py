@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import coopmat as cm
 from coopmat import Role, ir
 from coopmat.ir import ops, walk
-from coopmat.sdk import Cell, Home, Lowering, blocks
+from coopmat.sdk import Cell, Home, Lowering, blocks, lanes_together
 from coopmat_cuda_ptx import feeds, turning
 from coopmat_cuda_ptx.few_rows import FewRows
 from coopmat_cuda_ptx.product import Product, Scales
@@ -18,14 +18,17 @@ _DEFAULT_STAGES = 3
 _ROLES = (Role.A, Role.B)
 
 
-def stage_count(b: Lowering, op: ops.Pipeline) -> int:
+def _stage_count(b: Lowering, op: ops.Pipeline) -> int:
     """What the user asked for, or as many as fit in half of shared memory, up to the default."""
     size = sum(stage.rows * stage.cols * stage.memory.dtype.itemsize for stage in (op.a, op.b))
     return b.stages or min(_DEFAULT_STAGES, max(b.target.shared_bytes // 2 // size, 1))
 
 
-def multi_stage(b: Lowering, op: ops.Pipeline, stages: int, asynchronous: bool) -> None:
-    """An operand that `cp.async` cannot fetch has two stages, and a third in registers."""
+def lower(b: Lowering, op: ops.Pipeline, asynchronous: bool) -> None:
+    """An operand that `cp.async` cannot fetch passes through registers, into at most two stages."""
+    if (stages := _stage_count(b, op)) == 1:
+        blocks.pipeline(b, op, [_read_together(b, op, x, x.memory.dtype) for x in (op.a, op.b)])
+        return
     copies = {
         role: asynchronous and feeds.can_copy(b, stage, b.window(stage.source))
         for role, stage in zip(_ROLES, (op.a, op.b))
@@ -123,8 +126,7 @@ def _read_together(b: Lowering, op: ops.Pipeline, stage: ops.Stage, dtype: cm.DT
                 if "load_matrix" in b.target.features and layout.as_matrices(axis, dtype.itemsize):
                     return []
                 if not layout.opaque:
-                    size = min(max(len(layout.runs(axis)[0]) * dtype.itemsize, 4), 16)
-                    return list(layout.lane_bases[: (128 // size).bit_length() - 1])
+                    return list(lanes_together(layout, axis, dtype.itemsize))
     return []
 
 
