@@ -20,7 +20,8 @@ from coopmat_conformance.cases.fragments import name_of
 from coopmat_conformance.cases.products import HALF, Types
 from coopmat_conformance.rig import Rig
 
-_TILE, _SMALL_TILE = Shape(64, 32, 32), Shape(32, 32, 16)
+# No larger, since a software driver is slow to compile them.
+_TILE, _SHALLOW, _SMALL_TILE = Shape(64, 16, 32), Shape(64, 16, 16), Shape(32, 32, 16)
 _ROW, _COL = Place("row", "padded"), Place("col", "padded")
 _TYPES = (
     (cm.bf16, cm.bf16, cm.f32),
@@ -36,11 +37,11 @@ def cases(target: cm.Target) -> Iterator[Case]:
     yield Case("block/mma-on-shared", _on_shared, quick=True)
     for of_a, of_b in ((_ROW, _ROW), (_COL, _COL)):
         name = f"block/slices/{of_a.order}-by-{of_b.order}"
-        yield Case(name, _slices, (of_a, of_b), of_a is _ROW)
+        yield Case(name, _slices, (of_a, of_b))
     for types in _TYPES:
-        yield Case(f"block/along-k/{name_of(types)}", _along_k, (types,), types[0] is cm.e4m3)
+        yield Case(f"block/along-k/{name_of(types)}", _along_k, (types,))
     yield Case("block/depths-from-memory", _depths, quick=True)
-    yield Case("block/two-products", _chained, quick=True)
+    yield Case("block/two-products", _chained)
     yield Case("block/reads-what-it-wrote", _in_two_phases)
     yield Case("block/long-fp8-sum", _long_sum)
 
@@ -160,9 +161,9 @@ def _long_sum(rig: Rig) -> None:
 @cm.kernel
 def _two_products(x: cm.Tensor, up: cm.Tensor, down: cm.Tensor, d: cm.Tensor) -> None:
     for top, _ in cm.tiles((d.shape[0], 1), (_TILE.m, 1)):
-        rows = Fragment.load(Role.A, _TILE, x[top:])
+        rows = Fragment.load(Role.A, _SHALLOW, x[top:])
         acc = Fragment.full(Role.ACC, _TILE, 0, cm.f32)
-        for up_tile, down_tile in cm.pipeline(up, down, tile=Shape(32, 32, 32)):
+        for up_tile, down_tile in cm.pipeline(up, down, tile=Shape(16, 16, 16)):
             hidden = Fragment.full(Role.ACC, _TILE, 0, cm.f32)
             cm.block_mma(rows, up_tile, hidden)
             cm.block_mma(cm.maximum(hidden, 2), down_tile, acc, cm.f16)
@@ -170,8 +171,8 @@ def _two_products(x: cm.Tensor, up: cm.Tensor, down: cm.Tensor, d: cm.Tensor) ->
 
 
 def _chained(rig: Rig) -> None:
-    x, up, down = (rig.random.integers(0, 2, size) for size in ((120, 32), (32, 80), (80, 32)))
-    d = rig.output((120, 32), cm.f32)
+    x, up, down = (rig.random.integers(0, 2, size) for size in ((120, 16), (16, 72), (72, 16)))
+    d = rig.output((120, 16), cm.f32)
     given = (rig.input(values, cm.f16, _ROW) for values in (x, up, down))
     rig.launch(_two_products, *given, d, grid=2, warps=4, stages=2)
     rig.expect(d, np.maximum(x @ up, 2) @ down)
@@ -188,7 +189,7 @@ def _twice(a: cm.Tensor, b: cm.Tensor, between: cm.Tensor, d: cm.Tensor) -> None
 
 
 def _in_two_phases(rig: Rig) -> None:
-    a, b = (rig.random.integers(0, 3, size) for size in ((64, 32), (32, 32)))
-    between, d = rig.output((64, 32), cm.f16), rig.output((64, 32), cm.f32)
+    a, b = (rig.random.integers(0, 3, size) for size in ((64, 16), (16, 16)))
+    between, d = rig.output((64, 16), cm.f16), rig.output((64, 16), cm.f32)
     rig.launch(_twice, rig.input(a, cm.f16), rig.input(b, cm.f16), between, d, warps=4)
     rig.expect(d, a @ b @ b)

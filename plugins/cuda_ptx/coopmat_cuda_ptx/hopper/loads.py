@@ -54,10 +54,8 @@ class Feed:
         with b.loop(b.lane_id * width, panels.size, 32 * width) as cell:
             b.stop_hoisting()
             row, to = cell // panels.width, b.physical(self.memory, start + cell)
-            line, along = (
-                row % panels.lines,
-                row // panels.lines * panels.width + cell % panels.width,
-            )
+            line, panel = row % panels.lines, row // panels.lines
+            along = panel * panels.width + cell % panels.width
             masks = b.masks(source.holds(line, None), source.shape[1] - along, width)
             at = source.at(line, along)
             b.emit(ops.CopyAsync, self.memory, to, source.memory, at, width, *masks)
@@ -69,7 +67,7 @@ class Feed:
         b, operand, panels, cluster = self.b, self.operand, self.operand.panels, self.ring.cluster
         parts, slot = panels.lines // self.box_lines, self.ring.slot
         boxes, corner = parts * panels.count, corner.copy()
-        corner[operand.advances != operand.mapped.inner] += k.to(cm.i32)
+        corner[0 if operand.advances == operand.mapped.inner else 1] += k.to(cm.i32)
 
         def box(number: ir.Expr, to_both: bool) -> None:
             line, along = number % parts * self.box_lines, number // parts * panels.width
