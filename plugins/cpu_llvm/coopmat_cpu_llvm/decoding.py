@@ -6,6 +6,7 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import UNSIGNED, Lowering
 from coopmat_cpu_llvm import intrinsics
+from coopmat_cpu_llvm.intrinsics import narrow
 from coopmat_cpu_llvm.processors import Processor
 
 _LIKE_F16 = (cm.e5m2, cm.e4m3, cm.e3m2, cm.e2m3, cm.e2m1)
@@ -18,12 +19,12 @@ def widened(b: Lowering, cells: ir.Expr) -> ir.Expr:
         return cells.to(cm.f32)
     bits, gap = cells.bitcast(cm.i8).to(cm.i16), 5 - dtype.exponent_bits
     if dtype is cm.e4m3:  # the sign is repeated in the top of the exponent, which only NaN sets
-        bits = _narrow("shl", bits, 7)
-        bits = _narrow("xor", bits, _narrow("and", _narrow("add", bits, 0x80), 0x4000))
+        bits = narrow("shl", bits, 7)
+        bits = narrow("xor", bits, narrow("and", narrow("add", bits, 0x80), 0x4000))
     else:
-        bits = _narrow("shl", bits, 16 - dtype.bits)
+        bits = narrow("shl", bits, 16 - dtype.bits)
         if gap:
-            bits = _narrow("and", _narrow("shr", bits, gap), -0x8000 | 0x7FFF >> gap)
+            bits = narrow("and", narrow("ashr", bits, gap), -0x8000 | 0x7FFF >> gap)
     factor: float = 2.0 ** (cm.f16.bias - dtype.bias)
     return bits.bitcast(cm.f16).to(cm.f32) * factor
 
@@ -47,13 +48,7 @@ def spread(b: Lowering, pairs: ir.Expr, dtype: cm.DType) -> ir.Expr:
     """Bytes of two 4-bit codes as lanes of the size of `dtype`, with a code low in each."""
     lane, each, lanes = UNSIGNED[dtype.itemsize], dtype.bits // 4, range(2 * pairs.width)
     shifts = b.pick([b.expr(4 * i, lane) for i in range(each)], [i % each for i in lanes])
-    return _narrow("shr", b.pick([pairs.bitcast(lane)], [i // each for i in lanes]), shifts)
-
-
-def _narrow(opcode: ir.opcodes.Opcode, x: ir.Expr, y: ir.Scalar) -> ir.Expr:
-    """In the type of `x`. Operators would widen it to 32 bits, and so halve the lanes."""
-    b = x.builder
-    return b.compute(opcode, (x.operand, b.expr(y, x.dtype, x.width).operand), x.dtype, x.width)
+    return narrow("lshr", b.pick([pairs.bitcast(lane)], [i // each for i in lanes]), shifts)
 
 
 def looked_up(b: Lowering, codes: ir.Expr, scales: list[ir.Expr], dtype: cm.DType) -> ir.Expr:

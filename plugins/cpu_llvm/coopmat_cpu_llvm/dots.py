@@ -61,7 +61,7 @@ class Dots:
                 turned = self.lhs.runs_along_k is False
                 lines = cm.cdiv(self.tile.m, unit.width) * unit.width if turned else self.tile.m
                 self.packed_a = scratch("packed_a", self.lhs, lines)
-                self._pack(self.lhs, sums.rows, self.packed_a, unit.biased)
+                self._pack(self.lhs, self.packed_a, unit.biased)
             if self.packs_b:
                 self.packed_b = scratch("packed_b", self.rhs, self.cols)
             whole = self.words + (unit.width - 1)  # what is packed is padded with zeros
@@ -71,19 +71,18 @@ class Dots:
             to = sums.begin(b, zero, zero)
             with b.loop(0, b.select(sums.rows > 0, sums.cols, 0), self.cols) as left:
                 if self.packs_b:
-                    lines = b.min(sums.cols - left, self.cols)
-                    self._pack(self.rhs.from_line(left), lines, self.packed_b, False)
+                    self._pack(self.rhs.lines(left, self.cols), self.packed_b, False)
                 band = functools.partial(self._band, left, to, whole)
                 in_bands(b, zero, sums.rows, self.tile.m, self.heights, band)
             sums.end(b, zero, zero, sums.rows, sums.cols)
 
-    def _pack(self, operand: Operand, lines: ir.Expr, to: ir.Window, biased: bool) -> None:
+    def _pack(self, operand: Operand, to: ir.Window, biased: bool) -> None:
         def put(line: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
             self.b.store(to.memory, to.at(line, word), vector ^ BIAS if biased else vector)
             if to is not self.packed_a:
                 operand.fetch_at(self.b, line + 2 * self.cols, word * self.unit.group)
 
-        operand.pack(self.b, lines, self.words, True, put)
+        operand.pack(self.b, True, put)
 
     def _band(
         self, left: ir.Expr, to: ir.Window, whole: ir.Expr, rows: list[ir.Expr], real: list[ir.Expr]

@@ -224,6 +224,8 @@ class _Emitter(LlvmEmitter):
                 at = self.pointer(op.reads[0], op.args[0])
                 f.call("void", "llvm.prefetch.p0", at, read, keep, data)
                 return
+            case ["narrow", instruction]:
+                result = f.let(kind, f"{instruction} {args[0]}, {args[1].name}")
             case ["look_up"]:
                 result = f.call(kind, f"llvm.x86.{_PERMUTES[kind]}", *args)
             case ["flushed_bf16"]:

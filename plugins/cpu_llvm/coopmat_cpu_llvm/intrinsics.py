@@ -22,10 +22,18 @@ DOT_TYPES: dict[str, tuple[cm.DType, cm.DType]] = {
     "sdot": (cm.i8, cm.i8),
     "udot": (cm.u8, cm.u8),
 }
+_NARROW: dict[str, np.ufunc] = {
+    "add": np.add,
+    "and": np.bitwise_and,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "lshr": np.right_shift,
+    "ashr": np.right_shift,
+}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _call(b: Lowering, name: str, dtype: cm.DType, width: int, *args: ir.Expr) -> ir.Expr:
+def _call(b: ir.Builder, name: str, dtype: cm.DType, width: int, *args: ir.Expr) -> ir.Expr:
     out = b.value(dtype, width)
     b.emit(ir.ops.Intrinsic, (out,), name, tuple(x.operand for x in args))
     return b.expr(out)
@@ -40,6 +48,12 @@ def prefetch(b: Lowering, memory: ir.Memory, offset: ir.Expr, level: int = 1) ->
 def dot(b: Lowering, instruction: str, total: ir.Expr, x: ir.Expr, y: ir.Expr) -> ir.Expr:
     """Adds to each lane the products of its own words. A row of the table repeats one word of x."""
     return _call(b, f"dot {instruction}", total.dtype, total.width, total, x, y)
+
+
+def narrow(instruction: str, x: ir.Expr, y: ir.Scalar) -> ir.Expr:
+    """LLVM's instruction in the type of `x`. The IR's own have 32 bits, and so half the lanes."""
+    b = x.builder
+    return _call(b, f"narrow {instruction}", x.dtype, x.width, x, b.expr(y, x.dtype, x.width))
 
 
 def look_up(b: Lowering, table: ir.Expr, indices: ir.Expr) -> ir.Expr:
@@ -71,6 +85,8 @@ def simulate(name: str, args: Sequence[Any]) -> Sequence[Any] | None:
     match name.split():
         case ["prefetch", _]:
             return ()
+        case ["narrow", instruction]:
+            return [_NARROW[instruction](*args)]
         case ["look_up"]:
             table, indices = np.broadcast_arrays(*args)
             return [np.take_along_axis(table, indices % table.shape[-1], -1)]

@@ -17,6 +17,8 @@ from coopmat_cpu_llvm.unit import Unit
 CACHE_LINE = 64
 _LINES_AHEAD = 4
 
+Put = Callable[[ir.Expr, ir.Expr, ir.Expr], None]
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -26,9 +28,9 @@ class Operand:
     unit: Unit
     dtype: cm.DType  # what the unit takes, which holds `asked` exactly
 
-    def from_line(self, line: ir.Scalar) -> Operand:
-        scales = self.scales and self.scales.from_line(line)
-        return replace(self, view=self.view.shifted(line, 0), scales=scales)
+    def lines(self, first: ir.Scalar, count: int) -> Operand:
+        view = self.view.shifted(first, 0).cut(count, self.view.shape[1])
+        return replace(self, view=view, scales=self.scales and self.scales.from_line(first))
 
     @property
     def word(self) -> cm.DType:
@@ -68,12 +70,10 @@ class Operand:
         """`length` cells along an axis. With a `count`, they are masked as for a load."""
         view, scales, stored = self.view, self.scales, self.view.memory.dtype
         start, stride = view.at(line, k), view.strides[axis]
-        valid = b.expr(length) if count is None else count
         if stride.constant == 1:
-            cells = b.load(view.memory, start, length, guard, 0, valid)
+            cells = b.load(view.memory, start, length, guard, 0, length if count is None else count)
         else:
-            places = [(start + i * stride, guard & (valid > i)) for i in range(length)]
-            cells = b.pick([b.load(view.memory, at, 1, inside) for at, inside in places])
+            cells = _gathered(b, view.memory, start, stride, length, count, guard)
         if scales is None:
             if stored.is_float and stored.bits <= 8 and self.asked.holds(stored):
                 return decoding.narrowed(decoding.widened(b, cells), self.dtype, exact=True)
@@ -82,15 +82,19 @@ class Operand:
             return cells.to(self.asked).to(self.dtype)
 
         of, block = scales.view, scales.block
-        places = [(line, k + i) if axis else (line + i, k) for i in range(length)]
+        if not axis:
+            inside = b.select(of.holds(None, k // block), of.shape[0] - line, 0)
+            first = of.at(line, k // block)
+            across = _gathered(b, of.memory, first, of.strides[0], length, inside, True, fill=1)
+            return self._scaled(b, cells, across.to(cm.f32))
         codes = [
-            b.load(of.memory, of.at(row, _divided(b, at, block)))
-            if count is None and axis
-            else scales.stored(b, row, at // block)
-            for row, at in places[:: block if axis else 1]
+            b.load(of.memory, of.at(line, _divided(b, at, block)))
+            if count is None
+            else scales.stored(b, line, at // block)
+            for at in (k + i for i in range(0, length, block))
         ]
         looks_up = decoding.can_look_up(self.unit.processor, stored, of.memory.dtype, self.dtype)
-        if looks_up and axis and block >= 16:
+        if looks_up and block >= 16:
             b.notes["4-bit cells: by a table in a register"] = None
             in_bytes = view.memory.packed and stride.constant == 1
             if in_bytes and count is None and b.facts(view.at(line, 0)).multiple_of > 1:
@@ -100,30 +104,25 @@ class Operand:
             else:
                 indices = cells.bitcast(cm.u8).to(UNSIGNED[self.dtype.itemsize])
             return decoding.looked_up(b, indices, codes, self.dtype)
-        picks = [i // block if axis else i for i in range(length)]
-        factors = b.pick([decoding.factor(b, code) for code in codes], picks)
-        exact = of.memory.dtype is cm.e8m0 and cm.bf16.holds(stored)
+        factors = [decoding.factor(b, code) for code in codes]
+        return self._scaled(b, cells, b.pick(factors, [i // block for i in range(length)]))
+
+    def _scaled(self, b: Lowering, cells: ir.Expr, factors: ir.Expr) -> ir.Expr:
+        assert self.scales
+        exact = self.scales.view.memory.dtype is cm.e8m0 and cm.bf16.holds(cells.dtype)
         return decoding.narrowed(decoding.widened(b, cells) * factors, self.dtype, exact)
 
-    def _cut_run(
-        self, b: Lowering, line: ir.Expr, k: ir.Expr, axis: int, length: int, whole: bool
-    ) -> ir.Expr:
-        inside = self.view.holds(line, None) if axis else self.view.holds(None, k)
-        count = self.view.shape[axis] - (k if axis else line)
-        return self.run(b, line, k, axis, length, *((None, True) if whole else (count, inside)))
-
     def fetch_at(self, b: Lowering, line: ir.Expr, k: ir.Expr) -> None:
-        memory, first = b.unpacked(self.view.memory, self.view.at(line, 0))
-        intrinsics.prefetch(
-            b, memory, first + (_divided(b, k, 2) if self.view.memory.packed else k)
-        )
+        view = self.view
+        memory, first = b.unpacked(view.memory, view.at(line, 0))
+        along = k * view.strides[1]
+        intrinsics.prefetch(b, memory, first + _divided(b, along, 2 if view.memory.packed else 1))
 
-    def fetch(self, b: Lowering, lines: int, part: ir.Expr, parts: ir.Expr) -> None:
-        """Asks for one of that many parts of the first lines, to be in the second-level cache."""
+    def fetch(self, b: Lowering, part: ir.Expr, parts: ir.Expr) -> None:
+        """Asks for one of that many parts of the view, to be in the second-level cache."""
         if self.runs_along_k is None:
             return
-        view = self.view.cut(lines, self.view.shape[1])
-        view = view if self.runs_along_k else view.T
+        view = self.view if self.runs_along_k else self.view.T
         share = (view.shape[0] + parts - 1) // parts
         step = CACHE_LINE * (2 if view.memory.packed else 1) // view.memory.dtype.itemsize
         with (
@@ -132,33 +131,47 @@ class Operand:
         ):
             intrinsics.prefetch(b, view.memory, view.at(row, col), 2)
 
-    def vector(
-        self, b: Lowering, line: ir.Expr, word: ir.Expr, along_k: bool, whole: bool
+    def _vector(
+        self, b: Lowering, line: ir.Expr, word: ir.Expr, along_k: bool, whole: bool, squares: bool
     ) -> ir.Expr:
         """Neighbouring words of one line, or the same word of neighbouring lines."""
-        group, width = self.unit.group, self.unit.width
-        k = word * group
+        view, group, width = self.view, self.unit.group, self.unit.width
+
+        def cells(k: ir.Expr, axis: int, length: int, may_be_outside: bool) -> ir.Expr:
+            if whole:
+                return self.run(b, line, k, axis, length, None)
+            across = (line, None) if axis else (None, k)
+            inside = view.holds(*across) if may_be_outside else view.guard
+            return self.run(b, line, k, axis, length, view.shape[axis] - (line, k)[axis], inside)
+
         if along_k:
-            return self._cut_run(b, line, k, 1, width * group, whole).bitcast(self.word)
-        runs = [self._cut_run(b, line, k + i, 0, width, whole) for i in range(group)]
+            return cells(word * group, 1, width * group, squares).bitcast(self.word)
+        runs = [cells(word * group + i, 0, width, squares or i > 0) for i in range(group)]
         while len(runs) > 1:  # two at a time, which is what a shuffle instruction takes
             runs = [_zip(b, runs[i], runs[i + len(runs) // 2]) for i in range(len(runs) // 2)]
         return runs[0].bitcast(self.word)
 
-    def pack(
-        self,
-        b: Lowering,
-        lines: ir.Scalar,
-        words: ir.Scalar,
-        along_k: bool,
-        put: Callable[[ir.Expr, ir.Expr, ir.Expr], None],
-    ) -> None:
+    def pack(self, b: Lowering, along_k: bool, put: Put) -> None:
         """Calls `put(line, word, vector)` for vectors that run the way `along_k` says.
 
-        It covers `lines` x `words`, rounded up to whole vectors.
+        They cover the view, and are zero past its edges.
         """
+        if self.runs_along_k in (None, along_k):
+            self._pack(b, along_k, along_k, put)
+            return
+        # Turning a whole square takes as long as gathering a few cells for each of its rows.
+        width, (lines, depth) = self.unit.width, self.view.shape
+        b.branch(
+            b.min(lines, width) * b.min(depth, width * self.unit.group) <= 3 * width,
+            lambda: self._pack(b, along_k, along_k, put, all_ragged=True),
+            lambda: self._pack(b, not along_k, along_k, put),
+        )
+
+    def _pack(
+        self, b: Lowering, reads_along_k: bool, along_k: bool, put: Put, all_ragged: bool = False
+    ) -> None:
         width, group, view = self.unit.width, self.unit.group, self.view
-        reads_along_k = along_k if self.runs_along_k is None else self.runs_along_k
+        lines, words = view.shape[0], cm.cdiv(view.shape[1], group)
         turned = reads_along_k != along_k
         # The outer loop goes across the source's rows, and the inner one along them.
         outer, inner = (lines, words) if reads_along_k else (words, lines)
@@ -167,14 +180,12 @@ class Operand:
 
             def block(j: ir.Expr, whole: bool) -> None:
                 corners = [(i + n, j) if reads_along_k else (j, i + n) for n in range(across)]
-                vectors = [self.vector(b, *corner, reads_along_k, whole) for corner in corners]
-                if whole and not turned and not along_k:
-                    for cell in range(group):
-                        ahead = view.at(j, (i + _LINES_AHEAD) * group + cell)
-                        intrinsics.prefetch(b, view.memory, ahead)
-                if turned and whole and reads_along_k:
-                    for line, word in corners:
+                vectors = [self._vector(b, *at, reads_along_k, whole, turned) for at in corners]
+                for line, word in corners if whole and not along_k else ():
+                    if turned:
                         self.fetch_at(b, line + width, word * group)
+                    for cell in () if turned else range(group):
+                        self.fetch_at(b, line, (word + _LINES_AHEAD) * group + cell)
                 if turned:
                     vectors = _transposed(b, vectors)
                     corners = [(i, j + n) if reads_along_k else (j + n, i) for n in range(width)]
@@ -182,15 +193,39 @@ class Operand:
                     put(*corner, vector)
 
             # Blocks that lie wholly inside the view need no masks.
-            if reads_along_k:
-                length = self.whole(b, i + across)
+            if all_ragged:
+                length = b.expr(0)
+            elif reads_along_k:
+                length = self.whole(b, i + across if turned else lines)
             else:
-                length = b.select(view.holds(None, (i + across) * group - 1), view.shape[0], 0)
-            plain = b.max(b.min(length, inner), 0) & -width
-            with b.loop(0, plain, width) as j:
-                block(j, True)
-            with b.loop(plain, inner, width) as j:
+                last = None if across * group == 1 else (i + across) * group - 1
+                length = b.max(b.select(view.holds(None, last), lines, 0), 0)
+            if length.constant != 0:
+                with b.loop(0, length & -width, width) as j:
+                    block(j, True)
+            with b.loop(length & -width, inner, width) as j:
                 block(j, False)
+
+
+def _gathered(
+    b: Lowering,
+    memory: ir.Memory,
+    start: ir.Expr,
+    stride: ir.Expr,
+    length: int,
+    count: ir.Expr | None,
+    guard: ir.Scalar,
+    fill: int = 0,
+) -> ir.Expr:
+    if count is None:
+        return b.pick([b.load(memory, start + i * stride) for i in range(length)])
+    cells = b.variable("gathered", memory.dtype, length)
+    lanes = b.pick([b.expr(i, cm.i32) for i in range(length)])
+    b.write(cells, fill)
+    with b.loop(0, b.select(guard, b.min(count, length), 0)) as i:
+        cell = b.load(memory, start + i * stride)
+        b.write(cells, b.select(lanes == i.to(cm.i32), cell, b.read(cells)))
+    return b.read(cells)
 
 
 def _divided(b: Lowering, x: ir.Expr, by: int) -> ir.Expr:

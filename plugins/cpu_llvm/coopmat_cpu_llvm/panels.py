@@ -20,7 +20,7 @@ from coopmat.sdk import Lowering
 from coopmat_cpu_llvm.fragments import padded, share
 from coopmat_cpu_llvm.packing import Operand
 from coopmat_cpu_llvm.sums import Sums
-from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands, round_up
+from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
 NARROW, SHORT, SHALLOW = 128, 144, 32  # the most columns, rows and words of such a tile
 _CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
@@ -64,7 +64,7 @@ class Panels:
             self.strip = cm.cdiv(tile.m, unit.width) * unit.width if self.short else 2 * STRIP
 
     def add(self) -> None:
-        b, sums, tile, words = self.b, self.sums, self.tile, self.words
+        b, sums, tile = self.b, self.sums, self.tile
         # One more row in a panel spreads them over the cache, and holds the bias if there is one.
         self.panel_size = self.cols * (self.most_words + 1)
         a_pitch = padded(self.most_words, self.lhs.word)
@@ -81,13 +81,13 @@ class Panels:
             if self.packs_b:
                 self.packed_b = scratch("packed_b", self.rhs, b_size, self.cols)
                 if not self.by_panel:
-                    self._pack_b(self.rhs, sums.cols)
+                    self._pack_b(self.rhs)
             with b.loop(0, b.min(sums.rows, 1) if self.short else sums.rows, self.strip) as top:
                 b.stop_hoisting()
                 top = b.expr(0) if self.short else top
                 rows = b.min(sums.rows - top, self.strip)
                 if self.packs_a:
-                    self.lhs.from_line(top).pack(b, rows, words, True, self._put_a)
+                    self.lhs.lines(top, self.strip).pack(b, True, self._put_a)
                 with b.loop(0, sums.cols, self.cols) as left:
                     b.stop_hoisting()
                     self._strip_times_panel(top, rows, left)
@@ -103,15 +103,15 @@ class Panels:
             return self.packed_b.shifted(0, col % self.cols)
         return self.packed_b.shifted(col // self.cols * (self.most_words + 1), col % self.cols)
 
-    def _pack_b(self, rhs: Operand, cols: ir.Expr) -> None:
+    def _pack_b(self, rhs: Operand) -> None:
         b, unit, memory = self.b, self.unit, self.packed_b.memory
 
         def put(col: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
             b.store(memory, self._panel(col).at(word, 0), vector)
 
-        rhs.pack(b, round_up(cols, unit.width), self.words, False, put)
+        rhs.pack(b, False, put)
         if unit.biased:
-            with b.loop(0, cols, unit.width) as col:
+            with b.loop(0, rhs.view.shape[0], unit.width) as col:
                 panel, total = self._panel(col), unit.new_sum(b)
                 with b.loop(0, self.words) as word:
                     words = b.load(memory, panel.at(word, 0), unit.width)
@@ -122,7 +122,7 @@ class Panels:
         b, width = self.b, self.unit.width
         cols = b.min(self.sums.cols - left, self.cols)
         if self.by_panel:
-            self._pack_b(self.rhs.from_line(left), cols)
+            self._pack_b(self.rhs.lines(left, self.cols))
         with b.loop(0, rows, STRIP) as first:
             b.stop_hoisting()
             first = b.expr(0) if self.strip <= STRIP else first
@@ -153,15 +153,15 @@ class Panels:
             return
         if self.shallow:
             if self.tile.k < SHALLOW * self.unit.group:
-                self.rhs.from_line(left + 2 * self.cols).fetch(b, self.cols, part, parts)
+                self.rhs.lines(left + 2 * self.cols, self.cols).fetch(b, part, parts)
         elif self.by_panel:
-            following = self.rhs.from_line(left + self.cols)
+            following = self.rhs.lines(left + self.cols, self.cols)
             is_long = self.words >= 2 * self.unit.width  # else the processor fetches well enough
-            b.branch(is_long, lambda: following.fetch(b, self.cols, part, parts))
+            b.branch(is_long, lambda: following.fetch(b, part, parts))
         elif not self.short:
             panels, panel = cm.cdiv(self.sums.cols, self.cols), left // self.cols
-            following = self.lhs.from_line(top + self.strip)
-            following.fetch(b, self.strip, panel * parts + part, panels * parts)
+            following = self.lhs.lines(top + self.strip, self.strip)
+            following.fetch(b, panel * parts + part, panels * parts)
 
     def _band(
         self,

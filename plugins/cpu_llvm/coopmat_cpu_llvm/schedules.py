@@ -5,8 +5,6 @@ A matmul's tile is only an upper limit, which says how its product runs. The gri
 
 from __future__ import annotations
 
-import itertools
-
 import coopmat as cm
 from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 from coopmat_cpu_llvm import dots
@@ -78,20 +76,25 @@ def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tup
         cells = words * (rows * cols + _READ * (rows + cols)) + _WRITE * rows * cols
         return float(cells / width + _TILE)
 
-    def time(cuts: tuple[int, ...]) -> float:
+    def time(cuts: tuple[int, int]) -> float:
         """Threads take tiles as they come free, so one may end up to half a tile late."""
         tiles = batch * cuts[0] * cuts[1]
         return work(*cuts) * (int(cm.cdiv(tiles, workers)) + 10 / 100) + _WAKE
 
     least = max(cm.cdiv(m, tile.m), 1), max(cm.cdiv(n, tile.n), 1)
-    choices = (
-        range(count, count + 2 * workers if size > THIN else count + 1)
-        for count, size in zip(least, (tile.m, tile.n))
-    )
-    cuts = min(itertools.product(*choices), key=time)
-    if workers == 1 or time(cuts) > batch * least[0] * least[1] * work(*least):
+    alone = batch * least[0] * least[1] * work(*least)
+    if workers == 1 or alone < _WAKE:
         return 1, 1, 1
-    return min(batch, cm.cdiv(workers * _BLOCKS_FOR_A_THREAD, cuts[0] * cuts[1])), cuts[0], cuts[1]
+    # For each number of rows of tiles, the columns that fill whole rounds of the threads.
+    choices = [least]
+    for down in range(least[0], least[0] + (workers if tile.m > THIN else 0) + 1):
+        rounds = cm.cdiv(batch * down * least[1], workers)
+        for tiles in (rounds * workers, (rounds + 1) * workers):
+            choices.append((down, tiles // (batch * down) if tile.n > THIN else least[1]))
+    cuts = min(choices, key=time)
+    if time(cuts) > alone:
+        return 1, 1, 1
+    return min(batch, cm.cdiv(workers * _BLOCKS_FOR_A_THREAD, cuts[0] * cuts[1])), *cuts
 
 
 def attention_schedule(problem: AttentionProblem) -> Schedule:

@@ -1,4 +1,4 @@
-"""The packed and the few-rows products, on each instruction set that this machine can run."""
+"""Each way in which a product runs, on each instruction set that this machine has."""
 
 import numpy as np
 import pytest
@@ -12,28 +12,79 @@ LEVELS = [
     for x in ("avx2", "sse2", "neon")
     if processors.named(x).features <= processors.host().features
 ]
+# The orders of a and b, and shapes that end inside a band, a vector, a word and a step.
+WAYS = {
+    "tall": ("CC", [(271, 299, 1101), (1100, 131, 7)]),
+    "tall, both turned": ("FF", [(271, 299, 1101), (150, 130, 2)]),
+    "short": ("CF", [(71, 299, 1601), (7, 1100, 3)]),
+    "narrow": ("FC", [(m, n, 5) for m in range(5, 16) for n in (9, 17, 40, 65)] + [(53, 77, 1101)]),
+    "strided": ("SS", [(13, 21, 37), (5, 9, 1), (30, 100, 300)]),
+    "shallow": ("CC", [(13, 2100, 71)]),
+    "dots": ("CF", [(m, 23, 4201) for m in (5, 6, 7, 8, 63)]),
+    "dots of a few rows": ("CF", [(m, n, 301) for m in (2, 3, 4) for n in (4, 7)]),
+    "a few rows": ("CC", [(2, 299, 1101), (3, 4200, 33), (4, 17, 3)]),
+    "a vector": ("CF", [(1, 299, 4201), (1, 2, 17)]),
+    "a few columns": ("CC", [(299, 3, 1101), (299, 7, 4201)]),
+    "a few columns, turned": ("FC", [(299, 3, 1101), (4200, 7, 33)]),
+}
 
 
-@pytest.mark.parametrize("device", ["cpu", *(f"cpu:{level}" for level in LEVELS)])
-@pytest.mark.parametrize("dtype", [cm.f32, cm.bf16, cm.i8, cm.f64], ids=str)
-@pytest.mark.parametrize(("m", "orders"), [(271, "CC"), (271, "FF"), (3, "CC"), (3, "CF")])
-def test_a_product_of_several_ragged_steps_is_exact(device, dtype, m, orders):
-    a, b, _ = testing.exact_inputs(m, 299, 1101, dtype)
-
-    found = cm.matmul(
-        *(np.asarray(x, order=order) for x, order in zip((a, b), orders)), device=device
-    )
-
-    testing.assert_matmul_equal(found, a, b)
+def laid_out(array, order):
+    """Among cells that would spoil a sum."""
+    poison = np.nan if array.dtype.kind in "fV" else 99
+    rows, cols = array.shape
+    around = np.full((rows + 2, 2 * cols + 2), poison, array.dtype, order.replace("S", "C"))
+    view = around[1:-1, 1 : 2 * cols : 2] if order == "S" else around[1:-1, 1 : cols + 1]
+    view[...] = array
+    return view
 
 
-@pytest.mark.parametrize("dtype", [cm.f16, cm.i8], ids=str)
-@pytest.mark.parametrize("m", [2, 13])
-def test_the_simulator_finds_no_stray_or_early_access_in_it(dtype, m):
-    a, b, _ = testing.exact_inputs(m, 21, 19, dtype)
+def check(device, dtype, orders, shape):
+    a, b, _ = testing.exact_inputs(*shape, dtype)
+    kind = np.int32 if dtype.is_integer else dtype.numpy
+    around = np.full((shape[0] + 2, shape[1] + 32), -1, kind)
+    out = around[1:-1, 16:-16]
 
-    for x, y in ((a, b), (np.asfortranarray(a), np.asfortranarray(b))):
-        testing.assert_matmul_equal(cm.matmul(x, y, device="sim:host"), a, b)
+    cm.matmul(*map(laid_out, (a, b), orders), out=out, device=device)
+
+    testing.assert_matmul_equal(out, a, b)
+    out[...] = -1
+    assert (around == -1).all()
+
+
+@pytest.mark.parametrize("dtype", [cm.f32, cm.bf16], ids=str)
+@pytest.mark.parametrize("way", WAYS)
+def test_ragged_products_are_exact_and_touch_nothing_around_them(way, dtype):
+    orders, shapes = WAYS[way]
+    for shape in shapes:
+        check("cpu", dtype, orders, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", cm.i8), ("cpu", cm.f64)] + [(f"cpu:{x}", t) for x in LEVELS for t in (cm.f16, cm.i8)],
+    ids=str,
+)
+@pytest.mark.parametrize("way", WAYS)
+def test_so_are_they_in_other_types_and_instruction_sets(way, device, dtype):
+    orders, shapes = WAYS[way]
+    check(device, dtype, orders, shapes[0])
+
+
+@pytest.mark.parametrize("dtype", [cm.f32, cm.bf16, cm.i8], ids=str)
+@pytest.mark.parametrize(("m", "orders"), [(13, "CC"), (13, "FF"), (3, "CF")])
+def test_the_simulator_finds_no_stray_or_early_access_in_it(dtype, m, orders):
+    check("sim:host", dtype, orders, (m, 21, 39))
+
+
+def test_the_library_s_matmul_keeps_no_accumulator_when_it_can_sum_in_the_result():
+    a = cm.TensorSpec((3, 64, 64), cm.f32)
+
+    compiled = cm.matmul.compile(a, a, target="host-avx512")
+
+    assert "sums are stored as soon as they are complete" in compiled.notes
+    assert compiled.shared_bytes == 0
 
 
 @pytest.mark.parametrize("m", [1, 200])
