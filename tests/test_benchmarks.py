@@ -7,14 +7,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import coopmat as cm
-from benchmarks import contenders, running, timing
+from benchmarks import contenders, plot, running, timing
 from benchmarks.cases import Case, Inputs, cases
 from benchmarks.contenders import OURS, Ready
+from benchmarks.sweep import measuring
+from benchmarks.sweep.products import Product
 
 ROOT = Path(__file__).parent.parent
 SMALL = Case("small", cm.f32, 20, 24, 28)
@@ -177,3 +180,39 @@ def test_a_quick_run_passes_its_checks(device):
     done = benchmarks("--device", device, "--quick", "--json")
     assert done.returncode == 0, done.stderr
     assert all(OURS in row["figures"] for row in json.loads(done.stdout)["cases"])
+
+
+def test_a_seed_fixes_a_sweep_which_meets_every_kind_of_case():
+    names = [str(case) for case in measuring.drawn(400, seed=1)]
+    assert names[:50] == [str(case) for case in measuring.drawn(50, seed=1)]
+    assert names[:50] != [str(case) for case in measuring.drawn(50, seed=2)]
+    words = {word for name in names for word in name.split()}
+    expected = """c epilogue mxfp4 nvfp4 mxfp8 attention causal mask bias decode quantize dequantize
+        f32 f64 f16 bf16 i8 numpy torch out a.T b.T b[::2] tiny thin vector batched long model"""
+    assert set(expected.split()) <= words
+
+
+@pytest.mark.slow
+def test_a_sweep_checks_its_results_and_puts_the_worst_first(need):
+    need(importlib.util.find_spec("torchao"), "torchao")
+    done = benchmarks("--device", "cpu", "--sweep", "6", "--seed", "3", "--threads", "1", "--json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    ratios = [row["ratio"] for row in results["cases"]]
+    assert (results["threads"], len(ratios), ratios) == (1, 6, sorted(ratios))
+
+
+@pytest.mark.slow
+def test_a_sweep_reports_a_wrong_product(need, monkeypatch):
+    need(importlib.util.find_spec("torch"), "torch")
+    monkeypatch.setattr(cm, "matmul", lambda a, b, **_: a[:, 1:] @ b[1:])
+    row = measuring.measure(Product("small", cm.f32, 1, 5, 6, 700), cm.device("cpu"))
+    assert "cells are wrong" in row["failures"][OURS]
+
+
+def test_the_plot_puts_a_faster_case_further_right_and_keeps_names_as_text():
+    rows = [{"case": name, "ratio": x} for name, x in (("<a>", 0.5), ("b", 2), ("c", None))]
+    drawing = ElementTree.fromstring(plot.svg([{"threads": 2, "cases": rows}]))
+    dots = {x[0].text: float(x.get("cx")) for x in drawing.findall("{*}circle") if len(x)}
+    assert list(dots) == ["<a>: 0.50", "b: 2.00"]
+    assert dots["<a>: 0.50"] < dots["b: 2.00"]

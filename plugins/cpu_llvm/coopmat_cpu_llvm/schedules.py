@@ -5,6 +5,8 @@ A matmul's tile is only an upper limit, which says how its product runs. The gri
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import coopmat as cm
 from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 from coopmat_cpu_llvm import dots
@@ -16,7 +18,7 @@ from coopmat_cpu_llvm.unit import FEW_ROWS
 # In the time of one vector multiply-add: reading a vector of an operand for the first time in a
 # tile; writing one of the result; beginning a tile; and handing work to another thread.
 _READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 30_000
-_BLOCKS_FOR_A_THREAD = 16
+_BLOCKS_FOR_A_THREAD, _MOST_SPLITS = 16, 32
 _QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
 _FAR = 1 << 23  # and that come from memory
@@ -30,9 +32,9 @@ def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) ->
         turned = _tile(n, m, problem, group, width, a_stride == 1)
         if turned.m <= THIN:
             tile = cm.Shape(turned.n, turned.m, turned.k)
-            return Schedule(tile, warps=1, grid=_grid(problem, tile, words, width))
+            return _shared_out(problem, tile, words, width)
     tile = _tile(m, n, problem, group, width, b_stride == 1)
-    return Schedule(tile, warps=1, grid=_grid(problem, tile, words, width))
+    return _shared_out(problem, tile, words, width)
 
 
 def _tile(
@@ -64,8 +66,8 @@ def _tile(
     return tile(1056, 256, 512)
 
 
-def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tuple[int, int, int]:
-    """Blocks for the batch, the rows and the columns."""
+def _shared_out(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> Schedule:
+    """The grid has blocks for the batch, for the rows and for the columns."""
     batch, m, n, workers = problem.batch, problem.m, problem.n, problem.workers or 1
 
     def work(down: int, across: int) -> float:
@@ -83,8 +85,13 @@ def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tup
 
     least = max(cm.cdiv(m, tile.m), 1), max(cm.cdiv(n, tile.n), 1)
     alone = batch * least[0] * least[1] * work(*least)
+    single = Schedule(tile, warps=1, grid=(1, 1, 1), splits=1)
     if workers == 1 or alone < _WAKE:
-        return 1, 1, 1
+        return single
+    pieces = batch * cm.cdiv(m, 48) * cm.cdiv(n, 64)
+    if pieces < workers and problem.k >= 4 * tile.k and alone > 6 * _WAKE:
+        # Many short shares, as what is left of k after the equal ones runs alone.
+        return Schedule(tile, warps=1, splits=min(8 * workers, _MOST_SPLITS))
     # For each number of rows of tiles, the columns that fill whole rounds of the threads.
     choices = [least]
     for down in range(least[0], least[0] + (workers if tile.m > THIN else 0) + 1):
@@ -92,9 +99,8 @@ def _grid(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> tup
         for tiles in (rounds * workers, (rounds + 1) * workers):
             choices.append((down, tiles // (batch * down) if tile.n > THIN else least[1]))
     cuts = min(choices, key=time)
-    if time(cuts) > alone:
-        return 1, 1, 1
-    return min(batch, cm.cdiv(workers * _BLOCKS_FOR_A_THREAD, cuts[0] * cuts[1])), *cuts
+    runs = min(batch, cm.cdiv(workers * _BLOCKS_FOR_A_THREAD, cuts[0] * cuts[1]))
+    return single if time(cuts) > alone else replace(single, grid=(runs, *cuts))
 
 
 def attention_schedule(problem: AttentionProblem) -> Schedule:
