@@ -6,6 +6,8 @@ import re
 import time
 from typing import Any
 
+import numpy as np
+
 import coopmat as cm
 from benchmarks import attention
 from benchmarks.cases import TYPES, Case
@@ -18,6 +20,8 @@ CASES = [
     Case("b.T", cm.i8, 4096, 4096, 4096, transposed="b"),
     Case("odd", cm.f16, 4095, 4097, 4099),
     Case("thin", cm.f16, 16, 4096, 4096),
+    Case("square", cm.e4m3, 4096, 4096, 4096),
+    *(Case("mxfp4", cm.bf16, m, 8192, 8192, weights="mxfp4") for m in (1, 16, 4096)),
 ]
 
 
@@ -29,6 +33,10 @@ def _compiled(case: Case | attention.Case, target: cm.Target) -> cm.Compiled:
         cm.TensorSpec((rows, cols), case.dtype, (1, rows) if name in case.transposed else None)
         for name, rows, cols in (("a", case.m, case.k), ("b", case.k, case.n))
     )
+    if case.weights:
+        data, scales = (np.zeros((case.n, case.k // per), np.uint8) for per in (2, 32))
+        w = cm.Quantized.from_parts(case.weights, data, scales)
+        return cm.matmul.compile(a, w.T, target=target)
     return cm.matmul.compile(a, b, target=target)
 
 

@@ -141,7 +141,8 @@ class Staging:
         specs = [b.spec(inner) for inner in walk.walk(op.body) if isinstance(inner, ops.BlockMma)]
         for hidden in {spec.layout(role).opaque for spec in specs}:
             if hidden:
-                swizzle, pitch = None, opaque.pitch(hidden, pitch + 1)
+                chunk = 16 // dtype.itemsize  # rows stay aligned if it is of a wider type
+                swizzle, pitch = None, cdiv(opaque.pitch(hidden, pitch + 1), chunk) * chunk
         unit = swizzle.period if swizzle else 32
         size = cdiv(lines * pitch, unit) * unit
         with b.scratch(f"{role}_tiles", dtype, size * slots, swizzle) as memory:

@@ -107,7 +107,7 @@ def matmul_schedule(target: cm.Target, problem: MatmulProblem, asynchronous: boo
     itemsize = 2 if any(widened) else max(x.itemsize for x in stored)
     # Rows of 128 bytes, if three stages of them fit beside what other blocks need.
     room = target.shared_bytes // (1 if warps == 8 else 2)
-    deep = (roomy or both_scaled) and problem.aligned and asynchronous
+    deep = (roomy or both_scaled or (spec and itemsize == 1)) and problem.aligned and asynchronous
     row_bytes = 128 if deep and 3 * (rows + cols) * 128 <= room else 64
     shallow = any_spec.k if any_spec else 4
     if problem.k <= shallow:  # one instruction deep: nothing to fetch ahead

@@ -17,7 +17,7 @@ def test_the_large_f16_matmul_is_tuned():
     report, loop = compiled.report, compiled.report.main_loop
 
     assert (report.warnings, report.spills) == ([], 0)
-    assert sum(loop.values()) / loop["HMMA"] <= 2.5
+    assert sum(loop.values()) / loop["HMMA"] <= 1.9
     assert loop["LDSM"] and loop["LDGSTS"] and "LDG" not in loop
     assert compiled.shared_bytes > 48 << 10
     assert compiled.source.count("st.global") == compiled.source.count("st.global.v4")

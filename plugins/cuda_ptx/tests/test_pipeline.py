@@ -21,14 +21,14 @@ def spec(dtype, rows, cols, turned=False):
     return cm.TensorSpec((rows, cols), dtype, (1, rows) if turned else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "size", "turned", "most"),
     [
-        (cm.f16, 4096, False, 1.9),
-        pytest.param(cm.i8, 4096, False, 2.5, marks=pytest.mark.slow),
-        pytest.param(cm.i8, 4096, True, 2.0, marks=pytest.mark.slow),
-        pytest.param(cm.e4m3, 4096, False, 5, marks=pytest.mark.slow),
-        pytest.param(cm.f16, 4099, False, 5.5, marks=pytest.mark.slow),
+        (cm.i8, 4096, False, 2.5),
+        (cm.i8, 4096, True, 2.0),
+        (cm.e4m3, 4096, False, 5),
+        (cm.f16, 4099, False, 5.5),
     ],
     ids=str,
 )
@@ -131,6 +131,15 @@ def test_a_pipeline_adds_to_its_accumulator_and_runs_its_body_once_a_step(arch, 
 
     np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float) + c)
     assert steps == cm.cdiv(k, 64)
+
+
+def test_tiles_for_a_wider_wmma_keep_their_rows_aligned():
+    a, b, _ = testing.exact_inputs(16, 16, 64, cm.f16)
+    schedule = cm.Schedule(cm.Shape(16, 16, 16), 1, 3)
+
+    found = cm.matmul(a, b.astype(cm.bf16.numpy), schedule=schedule, device="emu:sm_80+wmma")
+
+    np.testing.assert_array_equal(found, a.astype(float) @ b.astype(float))
 
 
 def test_narrow_weights_for_few_rows_add_to_the_accumulator_too():

@@ -161,3 +161,9 @@ def test_mov_packs_and_unpacks_from_the_low_end(run):
         mov.b64 %d1, {%h1, %h0, %h2, %h3}; st.global.b64 [%at0], %d1;"""
     run(body, data)
     np.testing.assert_array_equal(data, expected)
+
+
+def test_a_multiply_add_of_bf16_pairs_rounds_once_and_keeps_subnormals(apply):
+    # Low halves: (1 + 2**-7)**2 - (1 + 2**-6) is 2**-14. High halves: 2**-127 * 2**126 - 0.
+    a, b, c = np.uint32([[0x0040_3F81], [0x7E80_3F81], [0x8000_BF82]])
+    assert apply("fma.rn.bf16x2", np.uint32, a, b, c).tolist() == [0x3F00_3880]
