@@ -144,6 +144,15 @@ class AttentionCall(Call):
         return Plan(arrays, self.causal, float(self.scale), setting).schedule
 
     def steps(self, arrays: Mapping[str, Array], setting: Setting) -> list[Step]:
+        lengths = arrays.get("kv_lengths")
+        if (
+            lengths is not None
+            and lengths.dtype in setting.target.missing_types
+            and lengths.on_host
+            and not isinstance(lengths.owner, TensorSpec)
+        ):
+            # A list of Python's integers has become i64.
+            arrays = {**arrays, "kv_lengths": Array.of(lengths.numpy().astype(np.int32))}
         return Plan(arrays, self.causal, float(self.scale), setting).steps()
 
     def guard(self, writer: Writer) -> None:

@@ -130,6 +130,15 @@ def test_a_missing_type_is_refused_at_the_users_line(dtype):
         copy.compile(x, x, target="wgsl")
 
 
+def test_attention_takes_a_list_of_lengths_without_64_bit_integers():
+    q, v = np.zeros((1, 1, 4, 8), np.float32), np.arange(32, dtype=np.float32).reshape(1, 1, 4, 8)
+
+    for length in (1, 3, 1, 3):  # as often as would earn a shortcut
+        out = cm.attention(q, q, v, kv_lengths=[length], device="sim:wgsl")
+
+        np.testing.assert_allclose(out[0, 0, 0], v[0, 0, :length].mean(0), rtol=1e-6)
+
+
 def test_64_bit_atomics_are_refused_where_the_device_has_none():
     @cm.kernel
     def count(x: cm.Tensor):
