@@ -196,7 +196,3 @@ class Captures:
                 narrow._reads.append(read._replace(token=_UNCHECKED) if unchecked else read)
         narrow._twins = [pair for pair in self._twins if live.issuperset(pair)]
         return narrow if narrow._reads or narrow._twins or self.arrays else None
-
-    def reads_from(self, root: int) -> bool:
-        twins = (index for pair in self._twins for index in pair)
-        return root in (*self.arrays, *twins, *(read.source for read in self._reads))

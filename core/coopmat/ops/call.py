@@ -38,7 +38,7 @@ class Call(abc.ABC):
     places: Mapping[str, tuple[int, str | None]]  # of each array in `values`, and its attribute
     arrays: dict[str, Array]  # those that were given: results are like the first
     like: Any  # what that first one was read from
-    captures = False  # whether the kernels run a function of the user's
+    function_at: int | None = None  # where `values` has a function that the kernels run
 
     @abc.abstractmethod
     def results(self, target: Target) -> dict[str, tuple[Sizes, DType]]:
@@ -135,8 +135,10 @@ class Call(abc.ABC):
         arrays = given | new
         stood_in = setting._replace(scratch=lambda *form: writer.scratch(setting.scratch(*form)))
         steps = self.steps(arrays, stood_in)
-        if self.captures:
-            steps = list(map(writer.captured, steps))
+        if (place := self.function_at) is not None:
+            for index, step in enumerate(steps):
+                roots = {i: place for i, x in enumerate(step.roots) if x is self.values[place]}
+                steps[index] = writer.captured(step, roots)
         if "out" in given:
             for name in given.keys() - {"out"}:
                 writer.require_apart(given["out"], given[name], or_same=self.may_be_out(name))

@@ -69,7 +69,8 @@ class MatmulCall(Call):
         if out is not None:
             arrays["out"] = results.given_output(out, self.shape, self.out_dtype)
         self.arrays, self.places, self.formats = arrays, places, (formats[0], formats[1])
-        self.precision, self.epilogue, self.captures = precision, epilogue, epilogue is not None
+        self.precision, self.epilogue = precision, epilogue
+        self.function_at = None if epilogue is None else 4
         self.arity = 0 if epilogue is None else _epilogue_arity(epilogue)
 
     def results(self, target: Target) -> dict[str, tuple[Sizes, DType]]:

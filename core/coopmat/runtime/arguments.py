@@ -74,13 +74,18 @@ def grid_of(grid: Any, target: Target) -> Grid:
     if not 1 <= len(given) <= 3 or not all(hasattr(n, "__index__") and n >= 0 for n in given):
         raise ArgumentError(f"a grid is one to three integers that are not negative, not {grid!r}")
     x, y, z = (*map(operator.index, given), 1, 1)[:3]
-    if any(map(operator.gt, (x, y, z), target.max_grid)) or math.prod(given) >= NARROW_LIMIT:
+    if any(map(operator.gt, (x, y, z), target.max_grid)) or x * y * z >= NARROW_LIMIT:
         raise ArgumentError(
             f"the grid {grid} is too large: {target} takes {target.max_grid} at most, "
             f"and fewer than {NARROW_LIMIT:,} blocks in all",
             hint="Give each block more work. cm.tiles does so by itself.",
         )
     return x, y, z
+
+
+def is_fixed(grid: Any) -> bool:
+    """Whether a grid can be part of a key. A tensor could change in place, and keep its hash."""
+    return all(isinstance(n, NUMBERS) for n in (grid if isinstance(grid, tuple) else (grid,)))
 
 
 def check_block(warps: Any, stages: Any, target: Target) -> None:

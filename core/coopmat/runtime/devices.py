@@ -108,4 +108,5 @@ def choose(asked: str | Device | None, arguments: Iterable[object]) -> Device:
 
 def workers(target: Target) -> int | None:
     """Those of an open device with that target, so that `compile` plans as a call would."""
-    return next((d.workers for d in _opened.values() if d.target is target and d.workers), None)
+    opened = list(_opened.values())  # another thread may be opening one
+    return next((d.workers for d in opened if d.target is target and d.workers), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +15,7 @@ from coopmat import plugin
 from coopmat.capability import Target
 from coopmat.errors import ArgumentError, KernelError
 from coopmat.language import source, tracing
-from coopmat.language.captures import token
+from coopmat.language.captures import is_library, token
 from coopmat.language.signature import ScalarType, TensorType
 from coopmat.runtime import arguments, devices, keys
 from coopmat.runtime.array import Array, is_array
@@ -119,9 +119,9 @@ class Kernel:
             for name, value in zip(names, values):
                 if type(array := given.get(name)) is Array:
                     introduce(value, array)
-        else:
-            places = [names.index(name) if name in names else None for name in given]
-            self._shortcuts.learn(key, lambda: _shortcut(step, values, places, chosen, stream))
+        elif arguments.is_fixed(grid):
+            writer = Writer(values, chosen, stream)
+            self._shortcuts.learn(key, lambda: _shortcut(writer, step, names, given, constants))
 
     def step(
         self,
@@ -251,15 +251,18 @@ class Kernel:
 
 
 def _shortcut(
-    step: Step, values: Sequence[Any], places: Sequence[int | None], device: Device, stream: Any
+    writer: Writer, step: Step, passed: list[str], given: dict[str, Any], constants: Iterable[str]
 ) -> Shortcut:
-    """`places` says which of `values` each run-time argument is. None is for a default."""
-    writer = Writer(values, device, stream)
-    given = [
-        x if place is None else writer.array(place) if type(x) is Array else writer.number(place)
-        for x, place in zip(step.given, places)
+    """`passed` names the writer's values. The other parameters have their defaults."""
+    places = {name: place for place, name in enumerate(passed)}
+    stand_ins = [
+        (writer.array if type(x) is Array else writer.number)(places[name]) if name in places else x
+        for name, x in given.items()
     ]
-    writer.launch(writer.captured(step._replace(given=given)))
+    roots = dict(enumerate(map(places.get, constants), 1))
+    if not is_library(step.roots[0].__module__):
+        roots[0] = None
+    writer.launch(writer.captured(step._replace(given=stand_ins), roots))
     return writer.finish()
 
 

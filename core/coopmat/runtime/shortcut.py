@@ -15,16 +15,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from coopmat.language.captures import is_library
 from coopmat.language.signature import ALIGNMENT
 from coopmat.runtime import keys, streams
-from coopmat.runtime.array import Array
+from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.device import Accelerator, Device
 from coopmat.runtime.step import Step
 
@@ -50,7 +49,7 @@ class Shortcuts:
 
     def learn(self, key: Hashable, write: Callable[[], Shortcut]) -> None:
         """Only when a key comes again, as many never do."""
-        if key is None or key in self._closed:
+        if key in self._closed:
             return
         if (earlier := self.known.get(key)) is None:
             if len(self.known) >= _MOST_KEYS:
@@ -138,26 +137,25 @@ class Writer:
         low, high = self._keep(-out.span_bytes - shift), self._keep(other.span_bytes - shift)
         self._guards.append(f"if {low} < {gap} < {high}{f' and {gap}' * or_same}: return")
 
-    def captured(self, step: Step) -> Step:
-        """`step`, with a check that the kernel still sees what it was compiled for."""
+    def captured(self, step: Step, places: Mapping[int, int | None]) -> Step:
+        """`step`, with a check that the kernel still sees what it was compiled for.
+
+        `places` has the roots whose contents may change, and says which of the values each is.
+        None is for one that is the same object at every call.
+        """
         captures, roots = step.variant.captures, ["None"] * len(step.roots)
-        for index, root in enumerate(step.roots):
-            names = [name for name, value in zip(self._names, self._values) if value is root]
-            if index == 0 and not is_library(root.__module__):
-                roots[0] = self._keep(root)
-            elif names and captures.reads_from(index):
-                roots[index] = names[0]
-                if len(names) > 1:  # next time they may be two
-                    self._guards.append(f"if not {' is '.join(names)}: return")
-            elif index and captures.reads_from(index) and not is_library(step.roots[0].__module__):
-                roots[index] = self._keep(root)  # a parameter's default
-        narrow = captures.narrowed([i for i, root in enumerate(roots) if root != "None"])
+        narrow = captures.narrowed(places)
         if narrow is None:
             return step
+        for index, place in places.items():
+            roots[index] = self._keep(step.roots[index]) if place is None else self._names[place]
+        arrays = captures.replay(step.roots)
+        if arrays is None:  # it reads a new object each time, or another thread has changed one
+            raise Irregular
         seen, replay = f"seen{len(self._guards)}", self._keep(narrow.replay)
         self._guards += [f"{seen} = {replay}([{', '.join(roots)}])", f"if {seen} is None: return"]
         stand_ins = []
-        for index, item in enumerate(captures.replay(step.roots) or ()):
+        for index, item in enumerate(arrays):
             name, key = f"{seen}[{index}]", _key_function(item)
             kind, expected = self._keep(type(item)), self._keep(key(item))
             self._guards.append(f"if not has_key({name}, {kind}, {expected}): return")
@@ -271,7 +269,7 @@ def introduce(item: Any, array: Array) -> None:
 
 def _key_function(item: Any) -> keys.Key:
     introduce(item, Array.of(item))
-    if type(item) not in keys.RUN_TIME:
+    if type(item) not in keys.RUN_TIME or not is_array(item):  # a number may stand for an array
         raise Irregular
     return keys.RUN_TIME[type(item)]
 

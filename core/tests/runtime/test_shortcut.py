@@ -274,3 +274,49 @@ def test_tensors_are_still_checked_once_a_call_repeats(need, long_ways):
     for wrong in (torch.nn.Parameter(b), b.clone().requires_grad_(), b.to("meta"), b.to_sparse()):
         with pytest.raises(cm.ArgumentError):
             cm.matmul(a, wrong)
+
+
+@pytest.mark.parametrize("number", [1.0, 1, True, np.float32(1)], ids=lambda x: type(x).__name__)
+def test_a_number_may_stand_for_an_array_every_time(number):
+    a, q = whole((3, 3)), np.ones((1, 1, 2, 16), np.float32)
+
+    assert np.array_equal(warm(cm.matmul, a, a, c=number), a @ a + 1)
+    assert np.allclose(warm(cm.attention, q, q, q, mask=True, bias=0.5), q)
+
+
+def test_a_default_is_not_taken_for_an_argument_that_was_the_same_object():
+    ones = [np.ones(1)]
+
+    @cm.kernel
+    def digits(out: cm.Tensor, tens: cm.Const, units: cm.Const = ones):
+        out[0] = 10 * tens[0][0] + units[0][0]
+
+    out = np.zeros(1)
+    warm(digits.launch, out, ones)
+
+    digits.launch(out, [np.full(1, 2.0)])
+
+    assert out[0] == 21
+
+
+def test_a_grid_that_changes_in_place_is_noticed():
+    class Count:  # as a tensor without axes is
+        value = 1
+
+        def __index__(self):
+            return self.value
+
+        def __ge__(self, other):
+            return self.value >= other
+
+    @cm.kernel
+    def mark(out: cm.Tensor):
+        out[cm.block_id()] = 1
+
+    out, count = np.zeros(2), Count()
+    warm(mark.launch, out, grid=count)
+    count.value = 2
+
+    mark.launch(out, grid=count)
+
+    assert out.all()
