@@ -298,7 +298,8 @@ def exact_inputs(
     summed = dtypes.accumulator(joint) if acc is None else dtypes.as_dtype(acc)
     room = min(_most_whole(summed), _most_whole(f64))
     if joint.is_float:
-        room = min(room, 2 << _FP8_BITS if joint.bits <= 8 else int(joint.max))
+        narrow = joint.bits <= 8 or all(x.is_float and x.bits <= 8 for x in types)
+        room = min(room, 2 << _FP8_BITS if narrow else int(joint.max))
     top = math.isqrt(room // (k + 1))
     if top < 2:
         raise ArgumentError(

@@ -81,3 +81,25 @@ def test_packed_values_are_read_and_written_one_by_one(device):
 
     assert cm.packed(x, cm.e2m1).numpy()[0, :2].tolist() == [0.5, 6]
     assert out.tolist() == [[0x9F, 0x54, 0x32, 0x17]]
+
+
+@pytest.mark.parametrize(
+    ("cut", "expected"),
+    [
+        (lambda x: x[1, 2:, 3:][4:], ((1, 2), (True, True))),
+        (lambda x: x[:9, 5, :].T, ((2, 0), (True, False))),
+        (lambda x: x[0, :9][1:], ((1, 2), (False, True))),
+        (lambda x: x[0, ::2], None),
+        (lambda x: x[0, 0][None], None),
+    ],
+    ids=["slices", "turned", "stopped earlier", "step", "new axis"],
+)
+def test_a_plain_slice_knows_its_place_in_the_array(cut, expected):
+    @cm.kernel
+    def clear(x: cm.Tensor):
+        cm.store(cut(x), cm.Fragment.full(cm.Role.ACC, cm.Shape(8, 8, 8), 0, cm.f32))
+
+    body = clear.compile(cm.TensorSpec((20, 20, 20), cm.f32), target="generic").ir.body
+
+    origin = next(op.view.origin for op in body if op.op == "fragment_store")
+    assert (origin and (origin.axes, origin.to_edge)) == expected

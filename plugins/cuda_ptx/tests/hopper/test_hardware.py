@@ -40,20 +40,20 @@ def test_every_pair_of_types_is_exact(device, spec):
     a, b, out = testing.exact_inputs(500, 256, 256, spec.a, b_dtype=spec.b, acc=spec.acc)
     arguments = a, np.asfortranarray(b), out, cm.Shape(128, 128, 4 * spec.k), (spec.a, spec.b)
 
-    assert "with wgmma" in run(
-        gemm, *arguments, warps=4 if spec.acc is cm.i32 else 8, device=device
-    )
+    assert "with wgmma" in run(gemm, *arguments, warps=8, device=device)
     testing.assert_matmul_equal(out, a, b)
 
 
-@pytest.mark.parametrize("dtype", [cm.f16, cm.bf16, cm.f32, cm.e4m3], ids=str)
+@pytest.mark.parametrize("dtype", [cm.f16, cm.bf16, cm.tf32, cm.e4m3], ids=str)
 def test_the_chip_rounds_as_the_emulator_does(device, dtype):
-    random, options = np.random.default_rng(0), {"out_dtype": cm.f32, "precision": "tf32"}
-    a, w = (random.standard_normal((64, 256)).astype(dtype.numpy) for _ in range(2))
+    random, stored = np.random.default_rng(0), np.float32 if dtype is cm.tf32 else dtype.numpy
+    a, w = (random.standard_normal((64, 256)).astype(stored) for _ in range(2))
+    results, tile = np.zeros((2, 64, 64), np.float32), cm.Shape(64, 64, 128 // dtype.itemsize)
 
-    modelled = cm.matmul(a, w.T, device=cm.device("emu:sm_90a", bit_exact=True), **options)
+    for out, where in zip(results, (device, cm.device("emu:sm_90a", bit_exact=True))):
+        run(gemm, a, w.T, out, tile, dtype, warps=4, device=where)
 
-    np.testing.assert_array_equal(cm.matmul(a, w.T, device=device, **options), modelled)
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("size", [64, 96, 128, 256])

@@ -52,7 +52,8 @@ def test_each_row_gives_the_right_matrix(spec):
     if spec.n > 128:  # that many sums need the registers that a second warpgroup frees
         arguments = *arguments[:3], cm.Shape(128, spec.n, spec.k), arguments[4]
 
-    notes = run(gemm, *arguments, warps=arguments[3].m // 16)
+    exact = cm.device("emu:sm_90a", bit_exact=True)
+    notes = run(gemm, *arguments, warps=arguments[3].m // 16, device=exact)
 
     promoted = spec.a.is_float and spec.a.bits == 8  # which goes 128 columns at a time
     assert (spec.instruction.replace("n256", "n128") if promoted else spec.instruction) in notes
