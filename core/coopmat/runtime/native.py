@@ -23,17 +23,18 @@ _CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f", f64: "d"}
 
 
 class Numbers:
-    """Lays out numbers as a C struct."""
+    """Lays out numbers as a C struct. Each takes at least `slot` bytes."""
 
-    def __init__(self, types: Sequence[DType]) -> None:
+    def __init__(self, types: Sequence[DType], slot: int = 0) -> None:
         self._types = types
         # Each is aligned to its own size, and nothing pads the last.
-        codes = "".join(_CODES[dtype] for dtype in self._types)
+        codes, self.offsets = "", []
+        for dtype in types:
+            codes += _CODES[dtype]
+            self.offsets.append(struct.calcsize(codes) - dtype.itemsize)
+            codes += "x" * (slot - dtype.itemsize)
         self._pack = struct.Struct(codes).pack
         self.size = struct.calcsize(codes)
-        self.offsets = [
-            struct.calcsize(codes[: i + 1]) - dtype.itemsize for i, dtype in enumerate(self._types)
-        ]
 
     def pack_numbers(self, values: Sequence[Any]) -> bytes:
         try:

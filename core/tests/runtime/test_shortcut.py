@@ -320,3 +320,24 @@ def test_a_grid_that_changes_in_place_is_noticed():
     mark.launch(out, grid=count)
 
     assert out.all()
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:generic-1"])
+@pytest.mark.parametrize(
+    "number",
+    [-3, True, np.True_, -1e300, np.nan, np.float64(1e300), np.int32(-4), np.int64(-(2**62))],
+    ids=repr,
+)
+def test_a_number_arrives_alike_by_both_ways(device, number):
+    @cm.kernel
+    def write(out: cm.Tensor, real: float, anything):
+        out[0], out[1] = real, anything
+
+    on = cm.device(device)
+    with np.errstate(over="ignore"):
+        expected = np.full(2, number).astype(np.float32)
+
+    for _ in range(WARM):
+        out = on.array(np.zeros(2, np.float32))
+        write.launch(out, number, number)
+        assert np.array_equal(out.numpy(), expected, equal_nan=True)

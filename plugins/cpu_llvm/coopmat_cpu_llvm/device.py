@@ -10,11 +10,10 @@ from typing import Any
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.sdk import Grid, Program
+from coopmat.sdk import Grid, Numbers, Program
 from coopmat_cpu_llvm import launcher, machine, processors, workers
 from coopmat_cpu_llvm.emitter import HEADER
 
-_PACKING = {cm.i32: "i4x", cm.u32: "I4x", cm.f32: "f4x", cm.i64: "q", cm.u64: "Q", cm.f64: "d"}
 _CHUNKS_FOR_A_THREAD = 16
 
 
@@ -46,8 +45,8 @@ class _Program:
         self.scratch_bytes = ctypes.c_int64.from_address(self.library["scratch_bytes"]).value
         types = [None if isinstance(p, ir.Memory) else p.value.dtype for p in compiled.ir.params]
         self.places = [launcher.place(len(HEADER) + i, dtype) for i, dtype in enumerate(types)]
-        codes = "".join(_PACKING[dtype or cm.u64] for dtype in types)
-        self.pack = struct.Struct(f"={len(launcher.FIELDS) + len(HEADER)}q{codes}").pack
+        fields = [cm.i64] * (len(launcher.FIELDS) + len(HEADER))
+        self.pack = Numbers([*fields, *(dtype or cm.u64 for dtype in types)], slot=8).pack_numbers
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
         self.coopmat_bind(arguments, grid, ())(stream)
@@ -61,4 +60,6 @@ class _Program:
         fields = self.run, self.scratch_bytes, blocks, chunk, helpers, len(HEADER) + len(arguments)
         values = [x.base if type(x) is cm.Array else x for x in arguments]
         places = struct.pack(f"={len(varying)}q", *(self.places[i] for i in varying))
-        return functools.partial(self.launch, self.pack(*fields, 0, *grid, *values) + places, self)
+        return functools.partial(
+            self.launch, self.pack((*fields, 0, *grid, *values)) + places, self
+        )
