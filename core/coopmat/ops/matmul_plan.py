@@ -130,7 +130,10 @@ class Plan:
     ) -> Step:
         blocks = tile_count(arguments["out"].shape, arguments["tile"])
         grid = grid or min(blocks, self.target.max_grid[0], NARROW_LIMIT - 1)
-        return kernel.step((), arguments, self.target, grid, warps, stages)
+        step = kernel.step((), arguments, self.target, grid, warps, stages)
+        if blocks and 0 in step.grid:
+            raise ArgumentError(f"the schedule's grid {grid} has no block to write the result")
+        return step
 
     def _viewed(self, arrays: Mapping[str, Array]) -> list[Any]:
         names = [_SWAPPED.get(name, name) for name in _NAMES] if self.views.swapped else _NAMES

@@ -101,3 +101,10 @@ def test_a_split_sum_is_the_same_on_every_run():
 def test_a_schedule_refuses_splits_that_make_no_sense(splits):
     with pytest.raises(cm.ArgumentError, match="splits"):
         split(splits)
+
+
+def test_a_schedule_whose_grid_has_no_block_is_refused():
+    schedule = cm.Schedule(cm.Shape(16, 16, 32), warps=1, grid=(0, 1, 1))
+
+    with pytest.raises(cm.ArgumentError, match="no block"):
+        cm.matmul(whole((2, 2)), whole((2, 2)), schedule=schedule)
