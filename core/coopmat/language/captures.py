@@ -13,7 +13,8 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Sequence
+import weakref
+from collections.abc import Callable, Collection, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ Describe = Callable[[Any], TensorType | None]  # the type of an array; None for 
 
 _ATOMS = (int, str, bytes, type(None), range, DType, Shape, Role, MmaSpec, Layout, Target, np.dtype)
 _INEXACT = (float, complex, np.generic)
+_WATCHED_DEPTH = 3  # an object from outside may lead to a whole program
 _UNCHANGING = frozenset({"coopmat", "numpy", "ml_dtypes", *sys.stdlib_module_names})
 
 
@@ -51,16 +53,19 @@ def is_library(module: str | None) -> bool:
 
 
 class _Identity:
-    """Compares an object by identity, and keeps it alive so that its id is not reused."""
+    """Compares an object by identity. It may be a whole model, so it is held weakly if it can."""
+
+    __slots__ = ("_id", "get")
 
     def __init__(self, item: Any) -> None:
-        self.item = item
+        self._id = id(item)
+        self.get = weakref.ref(item) if type(item).__weakrefoffset__ else lambda: item
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.item is self.item
+        return type(other) is _Identity and other.get() is self.get() is not None
 
     def __hash__(self) -> int:
-        return id(self.item)
+        return self._id
 
 
 def token(item: Any, describe: Describe) -> object:
@@ -71,17 +76,42 @@ def token(item: Any, describe: Describe) -> object:
         return item if is_library(item.__module__) else item.__code__
     if isinstance(item, _ATOMS):
         return kind, item
+    if kind is _Contents:
+        return item
     if isinstance(item, _INEXACT):
         return kind, repr(item)  # tells -0 from 0, and makes NaN equal NaN
     if isinstance(item, tuple | list):
         return kind, len(item)
     if isinstance(item, dict | set | frozenset):
         return kind, tuple(item)
-    if kind in (types.MethodType, functools.partial):
+    if kind is types.MethodType:
+        return item if is_library(item.__module__) else kind
+    if kind is functools.partial:
         return kind
     if kind is types.ModuleType:
         return item
     return describe(item) or _Identity(item)
+
+
+def state(item: Any) -> list[Any] | None:
+    """What a mutable object holds, if it is a sequence or of a user's class."""
+    if isinstance(item, MutableSequence):
+        return list(item)
+    is_users = isinstance(item, types.SimpleNamespace) or not is_library(type(item).__module__)
+    if is_users and hasattr(item, "__dict__") and not isinstance(item, type):
+        return list(vars(item).values())
+    return None
+
+
+class _Contents(list[Any]):
+    """The tokens of all that an object holds. It is its own token."""
+
+
+def _contents(item: Any, depth: int) -> _Contents:
+    if isinstance(item, dict):
+        item = tuple(item.values())
+    parts = (item if isinstance(item, tuple) else state(item)) if depth else None
+    return _Contents([(token(x, lambda _: None), _contents(x, depth - 1)) for x in parts or ()])
 
 
 class _Read(NamedTuple):
@@ -117,17 +147,27 @@ class Captures:
         source = self._by_identity.get(id(parent))
         return step(parent, key) if source is None else self._read(source, step, key, name or key)
 
+    def watch(self, item: Any) -> Any:
+        """`item`, on its way to code that is not traced, and so might read anything in it."""
+        source = self._by_identity.get(id(item))
+        if source is not None and state(item) is not None:
+            self._record(source, _contents, _WATCHED_DEPTH)
+        return item
+
     def _read(self, source: int, step: Step, key: Any, name: Any) -> Any:
+        return self._give(self._record(source, step, key), str(name))
+
+    def _record(self, source: int, step: Step, key: Any) -> int:
         read = source, step, key
         if read not in self._by_read:
             item = step(self._values[source], key)
             index = self._by_read[read] = len(self._values)
             found = token(item, self._describe)
-            settles = found is item or type(found) is _Identity or isinstance(item, _ATOMS)
+            settles = found is item or isinstance(item, _ATOMS)
             self._values.append(item)
             self._blanks.append(None)
             self._reads.append(_Read(index, *read, found, item if settles else _UNCHECKED))
-        return self._give(self._by_read[read], str(name))
+        return self._by_read[read]
 
     def _give(self, index: int, name: str) -> Any:
         """What the kernel sees of a value: a tensor for an array, and a copy of a container."""
@@ -174,7 +214,10 @@ class Captures:
             except (AttributeError, LookupError, NameError, ValueError):
                 return None
             if not (
-                item is same or expected is _UNCHECKED or token(item, self._describe) == expected
+                item is same
+                or expected is _UNCHECKED
+                or (type(expected) is _Identity and expected.get() is item is not None)
+                or token(item, self._describe) == expected
             ):
                 return None
         for first, second in self._twins:

@@ -87,6 +87,8 @@ class Evaluator(abc.ABC):
             )
 
     def branch(self, condition: Any, then: flow.Path, otherwise: flow.Path) -> flow.Exit | None:
+        if hasattr(condition, "__bool__") or hasattr(condition, "__len__"):
+            self.captures.watch(condition)
         test = truth(condition)
         if not isinstance(test, Expr):
             return then() if test else otherwise()
@@ -144,7 +146,7 @@ class Evaluator(abc.ABC):
             )
         if isinstance(key, int | str):
             return defined(self.captures.read(container, operator.getitem, key), f"item {key!r}")
-        return container[key]
+        return self.captures.watch(container)[key]
 
     def _Slice(self, node: ast.Slice) -> slice:
         return slice(
@@ -155,7 +157,7 @@ class Evaluator(abc.ABC):
         items: list[Any] = []
         for node in nodes:
             items += (
-                self.evaluate(node.value)
+                self.captures.watch(self.evaluate(node.value))
                 if isinstance(node, ast.Starred)
                 else [self.evaluate(node)]
             )
@@ -193,6 +195,8 @@ class Evaluator(abc.ABC):
     def _Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, position: int) -> Any:
             right = self.evaluate(node.comparators[position])
+            if not isinstance(node.ops[position], ast.Is | ast.IsNot):
+                left, right = map(self.captures.watch, (left, right))
             holds = compare(node.ops[position], left, right)
             if position + 1 == len(node.ops):
                 return holds
@@ -241,7 +245,7 @@ class Evaluator(abc.ABC):
             yield
             return
         first = generators[0]
-        for item in unroll(iter(self.evaluate(first.iter))):
+        for item in unroll(iter(self.captures.watch(self.evaluate(first.iter)))):
             self.step()
             self.assign(first.target, item)
             if all(self.evaluate(test) for test in first.ifs):

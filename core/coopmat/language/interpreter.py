@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -27,6 +28,11 @@ from coopmat.language.statements import Executor, assigned_names
 
 MAX_CALL_DEPTH = 32
 
+# Python's own functions that call a function which they are given.
+_HIGHER_ORDER = {
+    *map(id, (map, filter, sorted, min, max, functools.reduce, itertools.accumulate)),
+    *map(id, (itertools.starmap, itertools.takewhile, itertools.dropwhile, itertools.groupby)),
+}
 _PLAIN_PYTHON_ONLY = (
     *(ast.Try, ast.With, ast.Yield, ast.YieldFrom, ast.Import, ast.ImportFrom),
     *(ast.ClassDef, ast.Match, ast.Global, ast.Nonlocal, ast.Delete),
@@ -79,6 +85,13 @@ class Interpreter(Executor):
             return self.call(read(function, getattr, "kernel_function"), *args, **kwargs)
         if not is_library(kind.__module__) and inspect.isfunction(kind.__call__):
             return self.call(read(function, getattr, "__call__"), *args, **kwargs)
+        if (function is getattr or function is hasattr) and len(args) > 1 and not kwargs:
+            return self._attribute(function, *args)
+        if id(function) in _HIGHER_ORDER or _is_sort(function):
+            args = tuple(map(self._traced, args))
+            kwargs = {name: self._traced(x) for name, x in kwargs.items()}
+        if function is not isinstance:
+            self._watch(args, kwargs)
         if is_run_time(args) and isinstance(function, Hashable):
             is_lookup = isinstance(getattr(function, "__self__", None), dict | set)
             if (is_lookup or function in (str, repr, format, hash)) and isinstance(args[0], Expr):
@@ -87,6 +100,24 @@ class Interpreter(Executor):
                 return cast(args[0], dtypes.as_dtype(function))
             function = REPLACEMENTS.get(function, function)
         return function(*args, **kwargs)
+
+    def _attribute(self, function: Any, owner: Any, name: str, *default: Any) -> Any:
+        if function is hasattr:
+            return self.captures.read(owner, hasattr, name)
+        if default and not self.captures.read(owner, hasattr, name):
+            return default[0]
+        return self.captures.read(owner, getattr, name)
+
+    def _traced(self, item: Any) -> Any:
+        """A user's function, in a form that is traced even if plain Python calls it."""
+        is_code = type(item) in (types.FunctionType, types.MethodType) and _is_kernel_code(item)
+        if not (is_code or type(item) is functools.partial):
+            return item
+        return functools.wraps(item, updated=())(functools.partial(self.call, item))
+
+    def _watch(self, args: Any, kwargs: Any) -> None:
+        for item in (*args, *kwargs.values()):
+            self.captures.watch(item)
 
     def _call_source(self, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
         read, node = self.captures.read, source.syntax_tree(function.__code__)
@@ -98,7 +129,10 @@ class Interpreter(Executor):
         ):
             plain = self._with_captures(function)
             plain.__defaults__, plain.__kwdefaults__ = defaults, keywords
-            return plain(*args, **kwargs)
+            self._watch(args, kwargs)
+            return plain(
+                *map(self._traced, args), **{k: self._traced(x) for k, x in kwargs.items()}
+            )
         given = node.args
         if len(given.args) == len(args) and not (
             kwargs or given.posonlyargs or given.vararg or given.kwonlyargs or given.kwarg
@@ -112,9 +146,7 @@ class Interpreter(Executor):
         code = function.__code__
 
         def seen(step: Any, key: Any, name: str) -> Any:
-            value = self.captures.read(function, step, key, name)
-            is_helper = type(value) is types.FunctionType and _is_kernel_code(value)
-            return functools.partial(self.call, value) if is_helper else value
+            return self._traced(self.captures.watch(self.captures.read(function, step, key, name)))
 
         used = source.global_names(code) & function.__globals__.keys()
         names = function.__globals__ | {name: seen(global_of, name, name) for name in sorted(used)}
@@ -156,7 +188,11 @@ class Interpreter(Executor):
         return None if result is UNSET else defined(result, f"the result of {name}")
 
 
-def _is_kernel_code(function: types.FunctionType) -> bool:
+def _is_sort(function: Any) -> bool:
+    return type(function) is types.BuiltinMethodType and function.__qualname__ == "list.sort"
+
+
+def _is_kernel_code(function: Any) -> bool:
     module = function.__module__ or ""
     return module.startswith("coopmat.ops") or not is_library(module)
 

@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ import numpy as np
 from coopmat.errors import KernelError
 from coopmat.ir import Expr
 from coopmat.ir.builder import SCALARS
-from coopmat.language.captures import is_library
+from coopmat.language import captures
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment
 from coopmat.language.frames import UNSET, Frame, Undefined
@@ -47,14 +46,7 @@ def same(a: Any, b: Any) -> bool:
 
 def _state(item: Any) -> list[Any] | None:
     """What a mutable object holds, if it is not a list, dict or set."""
-    if isinstance(item, np.ndarray):
-        return [item.tobytes()]
-    if isinstance(item, MutableSequence):
-        return list(item)
-    is_users = isinstance(item, SimpleNamespace) or not is_library(type(item).__module__)
-    if is_users and hasattr(item, "__dict__") and not isinstance(item, type):
-        return list(vars(item).values())
-    return None
+    return [item.tobytes()] if isinstance(item, np.ndarray) else captures.state(item)
 
 
 class Snapshot:

@@ -90,7 +90,7 @@ class Executor(Evaluator):
             case ast.Subscript():
                 self.evaluate(target.value)[self.evaluate(target.slice)] = value
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
-                for part, item in _unpacked(parts, unroll(iter(value))):
+                for part, item in _unpacked(parts, unroll(iter(self.captures.watch(value)))):
                     self.assign(part, item)
             case _:
                 raise KernelError(
@@ -187,7 +187,7 @@ class Executor(Evaluator):
     _Continue = _Break
 
     def _For(self, node: ast.For) -> Exit | None:
-        items = self.evaluate(node.iter)
+        items = self.captures.watch(self.evaluate(node.iter))
 
         def body(item: Any) -> Exit | None:
             self.assign(node.target, item)

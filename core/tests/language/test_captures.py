@@ -1,8 +1,11 @@
 """What a kernel reads from outside itself may change between launches."""
 
+import contextlib
+import dataclasses
 import functools
 import gc
 import importlib
+import itertools
 import sys
 import types
 import weakref
@@ -125,3 +128,98 @@ def test_a_captured_f64_array_makes_python_floats_f64():
     residue.launch(out, 0.25 + 2.0**-40, device="sim:generic-1")
     assert out[0] == pytest.approx(2.0**-40)
     assert out[0] != 0
+
+
+def test_methods_of_two_of_our_own_objects_are_told_apart():
+    @cm.kernel
+    def rows(out: cm.Tensor, of: cm.Const):
+        out[0] = of(cm.Role.A)[0]
+
+    assert [run(rows, cm.Shape(m, 1, 1).of) for m in (4, 8)] == [4, 8]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f: sum(map(f, [1])),
+        lambda f: functools.reduce(lambda total, x: total + f(x), [1], 0),
+        lambda f: sum(itertools.starmap(functools.partial(f), [(1,)])),
+        lambda f: min([1, 2], key=functools.partial(distance, f)),
+    ],
+    ids=["map", "reduce", "starmap", "key"],
+)
+def test_a_function_that_python_itself_calls_is_followed(use):
+    def times(factor):
+        return lambda x: x * factor
+
+    assert [run(applies, use, times(factor)) for factor in (1, 2)] == [1, 2]
+
+
+def distance(f, x):
+    return abs(f(1) - x)
+
+
+@cm.kernel
+def applies(out: cm.Tensor, use: cm.Const, subject: cm.Const):
+    out[0] = use(subject)
+
+
+@dataclasses.dataclass
+class Sizes:
+    values: list
+
+    def __iter__(self):
+        return iter(self.values)
+
+    def __bool__(self):
+        return self.values[0] > 1
+
+
+def in_plain_python(sizes):
+    with contextlib.suppress(IndexError):
+        return sizes.values[0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda sizes: getattr(sizes, "values", None)[0],
+        lambda sizes: vars(sizes)["values"][0],
+        lambda sizes: dataclasses.astuple(sizes)[0][0],
+        lambda sizes: sum(sizes),
+        lambda sizes: max(x for x in sizes),
+        lambda sizes: [*sizes].pop(),
+        lambda sizes: 2 if sizes else 1,
+        lambda sizes: 1 if 1 in sizes else 2,
+        in_plain_python,
+    ],
+    ids=["getattr", "vars", "astuple", "sum", "for", "star", "if", "in", "with"],
+)
+def test_an_object_is_watched_however_it_is_read(use):
+    sizes, out = Sizes([1]), np.zeros(1, np.float32)
+    assert run(applies, use, sizes) == 1
+    first, again = (applies.compile(out, use, sizes, target="generic-1") for _ in range(2))
+    assert first is again
+
+    sizes.values[0] = 2
+
+    assert run(applies, use, sizes) == 2
+
+
+def test_an_object_that_a_kernel_has_read_is_not_kept():
+    class Layer:
+        def __init__(self):
+            self.bias = np.ones(2, np.float32)
+
+        def __call__(self, i):
+            return self.bias[i]
+
+    layer = Layer()
+    alive = weakref.ref(layer.bias)
+    for function in [layer, layer.__call__] * 4:
+        calls.launch(np.zeros(1, np.float32), function)
+
+    del layer, function
+    gc.collect()
+
+    assert alive() is None
