@@ -75,7 +75,7 @@ class ConcurrentEngine(Engine):
 
     def warps_of(self, mask: Array) -> Iterator[tuple[int, Array]]:
         """Each block that has some of these threads, and the warps that they are in."""
-        some = self.by_warp(mask[..., None]).any((2, 3))
+        some = np.asarray(self.by_warp(mask[..., None]).any((2, 3)))
         for block in np.flatnonzero(some.any(1)).tolist():
             yield block, np.flatnonzero(some[block])
 
