@@ -121,19 +121,11 @@ class Dots:
         totals = [[b.read(total) for total in of_row] for of_row in sums]
         if unit.biased:
             totals = [[x - bias for x, bias in zip(of_row, totals[-1])] for of_row in totals[:-1]]
-        count = b.min(to.shape[1] - left, self.cols)
-
-        def store(row: ir.Expr, found: ir.Expr) -> None:
-            at, total = to.at(row, left), b.variable("joined", unit.sums, self.cols)
+        joined = [b.variable("joined", unit.sums, self.cols) for _ in rows]
+        for total, found in zip(joined, _joined(b, totals)):
             b.write(total, found)
-            b.branch(
-                ~self.sums.fresh,
-                lambda: b.write(total, b.load(to.memory, at, self.cols, count=count) + found),
-            )
-            b.store(to.memory, at, b.read(total), count=count)
-
-        for row, found, is_real in zip(rows, _joined(b, totals), real):
-            b.branch(is_real, functools.partial(store, row, found))
+        band = [(row, is_real, [total]) for row, is_real, total in zip(rows, real, joined)]
+        self.sums.put(b, to.shifted(0, left), b.expr(0), left, band)
 
 
 def _joined(b: Lowering, rows: list[list[ir.Expr]]) -> list[ir.Expr]:

@@ -3,10 +3,10 @@
 Each step along k multiplies one word of each row by a few vectors of the panel. An operand is
 packed only if it must be, or if it is read often enough to repay that:
 
-| the tile is | A                              | B                                      |
-| narrow      | where it lies                  | where it lies, if its rows are ready   |
-| short       | all in the second-level cache  | packed a panel at a time, if by columns|
-| tall        | a strip in the first level     | all packed, in the second level        |
+- A is read where it lies if it needs no conversion, unless a wide tile would have to stride through it.
+- So is a row-major B, if the tile is narrow or shallow or has a few rows.
+- A short tile keeps all of its A in the cache, and packs B one panel at a time.
+- A tall tile packs all of B first, and then takes A a strip at a time.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ from coopmat_cpu_llvm.packing import Operand
 from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
-NARROW, SHORT, SHALLOW = 128, 144, 32  # the most columns, rows and words of such a tile
+NARROW, SHORT = 128, 144  # the most columns, and rows, of such a tile
+FLAT, SHALLOW = 64, 32  # the most words
 _CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
 STRIP = 24  # rows, which bands of each height divide
 
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
 # vector and for a word of A, and at least eight sums, as each waits for its last step.
-_HEIGHTS = {32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8,)}, 16: {2: (6, 4), 1: (8,)}}
+_HEIGHTS = {32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 4)}, 16: {2: (6, 4), 1: (8, 4)}}
 
 
 class Panels:
@@ -51,7 +52,8 @@ class Panels:
         self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
         single, few = unit.group == 1, tile.m <= FEW_ROWS
         self.packs_a = not (single and lhs.is_ready and (self.narrow or few or lhs.runs_along_k))
-        self.shallow = tile.k <= SHALLOW * unit.group and tile.n > 2 * NARROW
+        # A wide B that few rows use is read along a few of its own rows at a time.
+        self.shallow = self.short and tile.k <= SHALLOW * unit.group and tile.n > 2 * NARROW
         is_near = rhs.is_ready and (self.narrow or self.shallow)
         self.packs_b = not (
             single and rhs.runs_along_k is False and not rhs.scales and (few or is_near)
@@ -59,7 +61,9 @@ class Panels:
         self.by_panel = (
             self.packs_b and self.short and (self.shallow or rhs.runs_along_k is not False)
         )
-        self.strip = tile.m if self.short else STRIP
+        flat = tile.k <= FLAT * unit.group  # writing the result takes the time, so go by its rows
+        self.fetches_sums = tile.m * tile.n > _CACHED_SUMS and not flat
+        self.strip = tile.m if self.short else self.heights[self.vectors][0] if flat else STRIP
         if self.packs_a and lhs.runs_along_k is False:  # it is turned in squares
             self.strip = cm.cdiv(tile.m, unit.width) * unit.width if self.short else 2 * STRIP
 
@@ -152,7 +156,7 @@ class Panels:
         if self.narrow:
             return
         if self.shallow:
-            if self.tile.k < SHALLOW * self.unit.group:
+            if self.tile.k < SHALLOW * self.unit.group:  # so the schedule expects it not in cache
                 self.rhs.lines(left + 2 * self.cols, self.cols).fetch(b, part, parts)
         elif self.by_panel:
             following = self.rhs.lines(left + self.cols, self.cols)
@@ -182,7 +186,7 @@ class Panels:
             count = self.rhs.view.shape[0] - (left + col) if col == starts[-1] else None
             return self.rhs.run(b, left + col, b.expr(word), 0, width, count)
 
-        if self.tile.m * self.tile.n > _CACHED_SUMS and vectors == self.vectors:
+        if self.fetches_sums and vectors == self.vectors:
             for row in rows:
                 self.sums.fetch(b, top + row, left, self.cols)
         # They start from zero and are added to memory at the end, which also rounds less.
@@ -197,18 +201,4 @@ class Panels:
                 for total, y in zip(totals, ys):
                     unit.add(b, total, x, y)
 
-        counts = [to.shape[1] - col if col == starts[-1] else None for col in starts]
-
-        def add_earlier() -> None:
-            for row, totals in zip(rows, sums):
-                for total, col, count in zip(totals, starts, counts):
-                    earlier = b.load(to.memory, to.at(row, col), width, count=count)
-                    b.write(total, earlier + b.read(total))
-
-        def store(row: ir.Expr, totals: list[ir.Variable]) -> None:
-            for total, col, count in zip(totals, starts, counts):
-                b.store(to.memory, to.at(row, col), b.read(total), count=count)
-
-        b.branch(~self.sums.fresh, add_earlier)
-        for row, totals, is_real in zip(rows, sums, real):
-            b.branch(is_real, functools.partial(store, row, totals))
+        self.sums.put(b, to, top, left, list(zip(rows, real, sums)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 import coopmat as cm
 from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 from coopmat_cpu_llvm import dots
-from coopmat_cpu_llvm.panels import NARROW, SHALLOW, SHORT
+from coopmat_cpu_llvm.panels import FLAT, NARROW, SHALLOW, SHORT
 from coopmat_cpu_llvm.processors import Processor
 from coopmat_cpu_llvm.tiles import THIN
 from coopmat_cpu_llvm.unit import FEW_ROWS
@@ -61,6 +61,8 @@ def _tile(
         return tile(1056, NARROW, 256)
     if m <= (32 if is_far else 24) and not by_columns:
         return cm.Shape(48, 2048, shallow * group)
+    if words <= FLAT // 2:
+        return cm.Shape(1008, 1024, FLAT * group)
     if m <= SHORT and by_columns:
         return tile(SHORT, 1024, 768)
     return tile(1056, 256, 512)

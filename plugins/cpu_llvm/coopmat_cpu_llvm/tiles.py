@@ -35,12 +35,17 @@ def lower(b: Lowering, op: ops.Tiles, processor: Processor) -> None:
         if op.tile[axis] > THIN:
             counts[axis] = b.max(counts[axis], b.position("grid_size", axis % 3))
             sizes[axis] = _evened(b, shape[axis], counts[axis], op.tile[axis])
+    # Matrices of one tile are taken in an inner loop, out of which the work on their shape moves.
+    has_runs = product and len(shape) > 2 and op.tile[-3] == 1
+    if has_runs:
+        run = _ceiling(b, shape[-3], b.position("grid_size", 0))
+        sizes[-3] = b.select(counts[-2] * counts[-1] == 1, b.max(run, 1), 1)
+        counts[-3] = _ceiling(b, shape[-3], sizes[-3])
     block, grid, total = b.expr(0), b.expr(1), math.prod(counts, start=b.expr(1))
     for axis in range(3):
         block += b.position("block_id", axis) * grid
         grid *= b.position("grid_size", axis)
-    each = _quotient(b, total + grid - 1, b.select(total > grid, grid, 1))
-    each = b.select(total > grid, each, 1)
+    each = b.select(total > grid, _ceiling(b, total, b.select(total > grid, grid, 1)), 1)
     with b.loop(b.assume(block * each, 0), b.min(block * each + each, total)) as number:
         b.stop_hoisting()
         for axis in reversed(range(len(shape))):
@@ -49,15 +54,22 @@ def lower(b: Lowering, op: ops.Tiles, processor: Processor) -> None:
                 number = _quotient(b, number, counts[axis])
                 position -= number * counts[axis]
             corner = b.expr(0) if counts[axis].constant == 1 else position * sizes[axis]
-            evened = sizes[axis].constant is None  # which may leave the last tiles empty
-            b.bind(
-                op.corner[axis],
-                b.assume(corner, 0, below=None if evened else b.get(op.shape[axis])),
-            )
-        if product:
+            # Even sizes may leave the last tiles empty.
+            extent = None if sizes[axis].constant is None else b.get(op.shape[axis])
+            b.bind(op.corner[axis], b.assume(corner, 0, below=extent))
+        if not product:
+            b.lower(op.body)
+        elif not has_runs:
             product.lower(b, processor, *sizes[-2:])
         else:
-            b.lower(op.body)
+            first = b.get(op.corner[-3])
+            with b.loop(first, b.min(first + sizes[-3], shape[-3])) as matrix:
+                b.bind(op.corner[-3], matrix)
+                product.lower(b, processor, *sizes[-2:])
+
+
+def _ceiling(b: Lowering, x: ir.Expr, y: ir.Expr) -> ir.Expr:
+    return _quotient(b, x + y - 1, y)
 
 
 def _quotient(b: Lowering, x: ir.Expr, y: ir.Expr) -> ir.Expr:
@@ -77,7 +89,7 @@ def _quotient(b: Lowering, x: ir.Expr, y: ir.Expr) -> ir.Expr:
 def _evened(b: Lowering, extent: ir.Expr, count: ir.Expr, size: int) -> ir.Expr:
     """A size for that many tiles with which the last is not much smaller than the rest."""
     step = next(step for step in (STRIP // 2, 32, 1) if size % step == 0)
-    return b.assume(round_up(_quotient(b, extent + count - 1, count), step), 0, size)
+    return b.assume(round_up(_ceiling(b, extent, count), step), 0, size)
 
 
 def only_products_read(op: ops.Pipeline) -> bool:

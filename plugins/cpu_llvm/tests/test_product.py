@@ -14,11 +14,12 @@ LEVELS = [
 ]
 # The orders of a and b, and shapes that end inside a band, a vector, a word and a step.
 WAYS = {
-    "tall": ("CC", [(271, 299, 1101), (1100, 131, 7)]),
+    "tall": ("CC", [(271, 299, 1101), (1100, 131, 77)]),
     "tall, both turned": ("FF", [(271, 299, 1101), (150, 130, 2)]),
     "short": ("CF", [(71, 299, 1601), (7, 1100, 3)]),
     "narrow": ("FC", [(m, n, 5) for m in range(5, 16) for n in (9, 17, 40, 65)] + [(53, 77, 1101)]),
     "strided": ("SS", [(13, 21, 37), (5, 9, 1), (30, 100, 300)]),
+    "flat": ("CF", [(1100, 1100, 7), (150, 130, 1)]),
     "shallow": ("CC", [(13, 2100, 71)]),
     "dots": ("CF", [(m, 23, 4201) for m in (5, 6, 7, 8, 63)]),
     "dots of a few rows": ("CF", [(m, n, 301) for m in (2, 3, 4) for n in (4, 7)]),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import coopmat as cm
+from coopmat import testing
 from coopmat.sdk import MatmulProblem
 from coopmat_cpu_llvm import processors, schedules
 
@@ -12,6 +13,13 @@ def schedule(m, n, k, workers=2, batch=1, k_strides=(1, 0)):
     types = cm.f32, cm.f32, (cm.f32, cm.f32), cm.f32
     problem = MatmulProblem(batch, m, n, k, *types, True, workers, k_strides=k_strides)
     return schedules.matmul_schedule(problem, 1, processors.named("avx512"))
+
+
+def with_workers(count):
+    """A device whose work is cut up as if it had that many threads."""
+    device = type(cm.device("cpu"))("cpu")
+    device.workers = count
+    return device
 
 
 def test_all_sizes_of_a_layer_share_a_few_kernels():
@@ -32,10 +40,15 @@ def test_the_bits_do_not_depend_on_how_many_threads_share_the_work(shape):
     m, n, k = shape
     random = np.random.default_rng(0)
     a, w = (random.standard_normal((rows, k), np.float32) for rows in (m, n))
-    found = set()
-    for workers in (1, 2, 7, 64):
-        device = type(cm.device("cpu"))("cpu")
-        device.workers = workers
-        found.add(cm.matmul(a, w.T, device=device).tobytes())
+
+    found = {cm.matmul(a, w.T, device=with_workers(count)).tobytes() for count in (1, 2, 7, 64)}
 
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("workers", [1, 2, 64])
+@pytest.mark.parametrize("shape", [(1001, 5, 3, 7), (3, 300, 290, 40), (1, 9, 7, 70_001)], ids=str)
+def test_every_cell_is_computed_however_the_work_is_shared_out(shape, workers):
+    a, b, _ = testing.exact_inputs(*shape[1:], cm.f32, batch=shape[:1])
+
+    testing.assert_matmul_equal(cm.matmul(a, b, device=with_workers(workers)), a, b)
