@@ -3,7 +3,7 @@
 Each step along k multiplies one word of each row by a few vectors of the panel. An operand is
 packed only if it must be, or if it is read often enough to repay that:
 
-- A is read where it lies if it needs no conversion, unless a wide tile would have to stride through it.
+- A is read where it lies if it needs no conversion, unless it is turned and the tile is wide.
 - So is a row-major B, if the tile is narrow or shallow or has a few rows.
 - A short tile keeps all of its A in the cache, and packs B one panel at a time.
 - A tall tile packs all of B first, and then takes A a strip at a time.

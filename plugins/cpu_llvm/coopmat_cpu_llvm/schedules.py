@@ -17,7 +17,7 @@ from coopmat_cpu_llvm.unit import FEW_ROWS
 
 # In the time of one vector multiply-add: reading a vector of an operand for the first time in a
 # tile; writing one of the result; beginning a tile; and handing work to another thread.
-_READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 30_000
+_READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 20_000
 _BLOCKS_FOR_A_THREAD, _MOST_SPLITS = 16, 32
 _QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
