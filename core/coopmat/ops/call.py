@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from coopmat import plugin
 from coopmat.capability import Schedule, Target
 from coopmat.dtypes import DType
-from coopmat.ops import results
+from coopmat.ops import kernels, results
 from coopmat.runtime import devices
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
@@ -50,7 +50,7 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def steps(self, arrays: Mapping[str, Array], setting: Setting) -> list[Step]:
-        """The launches, the main one first. `arrays` stands for its own and for its results."""
+        """The launches, with any copies first. `arrays` stands for its own and its results."""
 
     def may_be_out(self, name: str) -> bool:
         """Whether that input may be the very cells of `out`."""
@@ -103,7 +103,9 @@ class Call(abc.ABC):
         target = devices.device().target if asked is None else plugin.target(asked)
         arrays = {name: stand_in(*form) for name, form in self.results(target).items()}
         setting = Setting(target, devices.workers(target), stand_in, schedule)
-        compiled = self.steps(arrays | self.arrays, setting)[0].variant.compiled
+        steps = self.steps(arrays | self.arrays, setting)
+        main = next(step for step in steps if step.roots[0] is not kernels.copy.kernel_function)
+        compiled = main.variant.compiled
         _ = compiled.source  # so that what the target cannot do is refused here
         return compiled
 

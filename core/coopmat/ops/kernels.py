@@ -76,12 +76,15 @@ def _finishing(corner: Any, c: Any, alpha: Any, beta: Any, types: Any, epilogue:
     return cell
 
 
-COPY_TILE = 1024
+COPIES_FOR_A_THREAD = 8
 
 
 @kernel
 def copy(source: Tensor, out: Tensor) -> None:
-    for *outer, start in tiles(out.shape, COPY_TILE):
-        end = min(start + COPY_TILE, out.shape[-1])
-        for i in range(start + thread_id(), end, num_warps() * warp_size()):
-            out[*outer, i] = source[*outer, i]
+    threads, end = num_warps() * warp_size(), out.shape[-1]
+    for *outer, start in tiles(out.shape, COPIES_FOR_A_THREAD * threads):
+        places = [start + thread_id() + i * threads for i in range(COPIES_FOR_A_THREAD)]
+        values = [source[*outer, min(at, end - 1)] for at in places]  # all under way at once
+        for at, value in zip(places, values):
+            if at < end:
+                out[*outer, at] = value

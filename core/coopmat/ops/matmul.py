@@ -16,6 +16,7 @@ from coopmat.ops.call import Call, Setting, Sizes
 from coopmat.ops.matmul_shapes import result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
 from coopmat.ops.quantized import Quantized
+from coopmat.ops.realign import realigned
 from coopmat.runtime import keys
 from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
@@ -77,11 +78,13 @@ class MatmulCall(Call):
         return {"out": (self.shape, self._types(target).out)}
 
     def schedule(self, arrays: Mapping[str, Array], setting: Setting) -> Schedule:
+        arrays = realigned(arrays, setting)[0]
         return matmul_plan.plan(arrays, self._types(setting.target), setting).schedule
 
     def steps(self, arrays: Mapping[str, Array], setting: Setting) -> list[Step]:
+        arrays, copies = realigned(arrays, setting)
         plan = matmul_plan.plan(arrays, self._types(setting.target), setting)
-        return plan.steps(arrays, self.alpha, self.beta, self.epilogue, setting.scratch)
+        return copies + plan.steps(arrays, self.alpha, self.beta, self.epilogue, setting.scratch)
 
     def may_be_out(self, name: str) -> bool:
         # A cell of c is read just before the same cell of out is written.

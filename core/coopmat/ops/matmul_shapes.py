@@ -74,7 +74,7 @@ def kernel_views(
         # what is contiguous, or if it has only one.
         swapped = rows > 1 and (cols == 1 or strides[-2] == 1 != strides[-1])
         if swapped:
-            views = [_transposed(x) for x in (*views[2:4], *views[:2], *views[4:])]
+            views = [transposed(x) for x in (*views[2:4], *views[:2], *views[4:])]
             a_scales, b_scales = b_scales, a_scales
     a, of_a, b, of_b, out, added = views
     return Views(a, b, out, c and added, a_scales and of_a, b_scales and of_b, swapped)
@@ -85,7 +85,7 @@ def _with_axis(view: Strided, axis: int) -> Strided:
     return (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:])
 
 
-def _transposed(view: Strided) -> Strided:
+def transposed(view: Strided) -> Strided:
     shape, strides = view
     return (*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from coopmat.capability import Target
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.loops import tile_count
@@ -16,6 +17,7 @@ from coopmat.plugin import plugins
 from coopmat.runtime import streams
 from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.device import Accelerator, Device
+from coopmat.runtime.step import Step
 from coopmat.runtime.variant import note_written
 
 _SHARING_ALIGNMENT = 64  # JAX copies a host array that has less
@@ -106,6 +108,11 @@ def copy(source: Array, out: Array, device: Device, stream: Any) -> None:
         note_written(out)
         np.copyto(out.numpy() if out.original is None else out.original, source.numpy())
     else:
-        source, out = source[None], out[None]  # the kernel needs at least one axis
-        grid = min(tile_count(out.shape, kernels.COPY_TILE), 65535)
-        kernels.copy.launch(source, out, grid=grid, warps=4, device=device, stream=stream)
+        copying(source[None], out[None], device.target).run(device, stream)
+
+
+def copying(source: Array, out: Array, target: Target) -> Step:
+    """For arrays with an axis or more."""
+    warps = min(4, target.max_threads // target.lanes)
+    blocks = tile_count(out.shape, kernels.COPIES_FOR_A_THREAD * warps * target.lanes)
+    return kernels.copy.step((source, out), {}, target, min(blocks, 65535), warps)
