@@ -33,7 +33,7 @@ class Quantized:
     # The same memory with its types, and with its axes in the order of `shape`.
     cells: Array
     factors: Array
-    axis: int  # along which the blocks run
+    axes: tuple[int, ...]  # for each of its axes, that of `data`
 
     __array_ufunc__ = None
 
@@ -85,7 +85,7 @@ class Quantized:
             )
         cells = replace(cells, shape=wanted, dtype=form.element)
         factors = replace(factors, shape=needed, dtype=form.scale)
-        return Quantized(format, data, scales, overall, cells, factors, len(wanted) - 1)
+        return Quantized(format, data, scales, overall, cells, factors, tuple(range(len(wanted))))
 
     def __repr__(self) -> str:
         return f"<Quantized {self.shape} of {self.format}, in blocks along axis {self.axis}>"
@@ -95,6 +95,16 @@ class Quantized:
             f"{self!r} is no plain array",
             hint="It can be a or b of cm.matmul. For its values, call dequantize().",
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `pickle` and `deepcopy`: a copy's views must be of its own parts."""
+        shape = tuple(self.shape[self.axes.index(axis)] for axis in range(self.ndim))
+        return _restored, (self.format, self.data, self.scales, shape, self.global_scale, self.axes)
+
+    @property
+    def axis(self) -> int:
+        """That along which the blocks run."""
+        return self.axes.index(self.ndim - 1)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,32 +124,32 @@ class Quantized:
     @functools.cached_property
     def T(self) -> Quantized:
         """A view with the axes reversed."""
-        return replace(
-            self, cells=self.cells.T, factors=self.factors.T, axis=self.ndim - 1 - self.axis
-        )
+        return self._permuted(range(self.ndim)[::-1])
 
     @property
     def mT(self) -> Quantized:
         """A view with each matrix of a batch transposed."""
         if self.ndim < 2:
             raise ArgumentError(f"{self!r} has no matrix to transpose")
-        cells, factors = (_swapped(x, -1, -2) for x in (self.cells, self.factors))
-        last = self.ndim - 1
-        axis = {last: last - 1, last - 1: last}.get(self.axis, self.axis)
-        return replace(self, cells=cells, factors=factors, axis=axis)
+        return self._permuted([*range(self.ndim - 2), -1, -2])
+
+    def _permuted(self, order: Sequence[int]) -> Quantized:
+        cells, factors = (_permuted(x, order) for x in (self.cells, self.factors))
+        axes = tuple(self.axes[axis] for axis in order)
+        return replace(self, cells=cells, factors=factors, axes=axes)
 
     @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
         kinds = self.cells.kind(), self.factors.kind(), type(self.data)
-        return self.format, self.global_scale, self.axis, *kinds
+        return self.format, self.global_scale, self.axes, *kinds
 
     def dequantize(self, *, device: str | Device | None = None, stream: Any = None) -> Any:
         """The values as f32, in the same kind of array as `data`."""
         chosen = devices.choose(device, (self.cells, self.factors))
         out, finish = results.new_output(self.data, self.cells, self.shape, f32)
+        order = sorted(range(self.ndim), key=self.axes.__getitem__)
         views = [
-            quant_parts.with_rows(_swapped(x, self.axis, -1))
-            for x in (self.factors, self.cells, out)
+            quant_parts.with_rows(_permuted(x, order)) for x in (self.factors, self.cells, out)
         ]
         overall = None if self.global_scale is None else np.float32(self.global_scale)
         scales, *others = views
@@ -158,8 +168,13 @@ class Quantized:
 keys.RUN_TIME[Quantized] = operator.attrgetter("_key")
 
 
-def _swapped(array: Array, first: int, second: int) -> Array:
-    shape, strides = list(array.shape), list(array.strides)
-    for items in (shape, strides):
-        items[first], items[second] = items[second], items[first]
-    return array.viewed(tuple(shape), tuple(strides))
+def _permuted(array: Array, order: Sequence[int]) -> Array:
+    shape, strides = (tuple(items[i] for i in order) for items in (array.shape, array.strides))
+    return array.viewed(shape, strides)
+
+
+def _restored(
+    format: str, data: Any, scales: Any, shape: Any, overall: Any, axes: Any
+) -> Quantized:
+    whole = Quantized.from_parts(format, data, scales, shape=shape, global_scale=overall)
+    return whole._permuted(axes)

@@ -26,6 +26,7 @@ from coopmat.runtime import dlpack
 if TYPE_CHECKING:
     from coopmat.runtime.device import Device
 
+_INDICES = (int, slice, type(None), type(...))  # not bool, which NumPy takes for a mask
 _NUMPY_TYPES: dict[Any, DType] = {}
 _READERS: dict[type, Callable[[Any], Array]] = {}  # for the classes of the libraries that we know
 
@@ -212,7 +213,7 @@ class Array:
     def __getitem__(self, key: Any) -> Array:
         """A view, by integers, slices, `None` and `...`."""
         keys = key if isinstance(key, tuple) else (key,)
-        if not all(k is None or k is ... or isinstance(k, int | np.integer | slice) for k in keys):
+        if not all(type(k) in _INDICES or isinstance(k, np.integer) for k in keys):
             raise ArgumentError(f"a device's array is indexed by integers and slices, not {key!r}")
         # NumPy works out the view, on a stand-in whose elements are bytes and are never read.
         stand_in = as_strided(np.empty(1, np.uint8), self.shape, self.strides)
@@ -245,6 +246,8 @@ class Array:
 
     def numpy(self) -> NDArray[Any]:
         """The values on the host: a view if they are there already and unpacked, else a copy."""
+        if isinstance(self.owner, TensorSpec):
+            raise ArgumentError("a TensorSpec has no values: only compile() takes one")
         if self.size == 0:
             return np.empty(self.shape, self.dtype.numpy)
         if self.on_host:
@@ -257,6 +260,16 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def __copy__(self) -> Array:
+        return replace(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `pickle` and `deepcopy`, which would otherwise keep the address of the old memory."""
+        span = replace(self, address=self.base, shape=(self.span_bytes,), strides=(1,))
+        memory = replace(span, dtype=dtypes.u8, packed=False).numpy().copy()
+        view = self.shape, self.strides, self.address - self.base
+        return _restored, (memory, self.device and self.device.name, view, self.dtype, self.packed)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         place = dlpack.HOST if self.on_host else self.device and self.device.dlpack_device
@@ -284,6 +297,15 @@ class Array:
         x = paired(self) if self.packed else self
         layout = x.address, x.shape, x.strides, self.dtype, own, x.writable, x.kept_owner()
         return dlpack.write(dlpack.Exported(*layout, self.packed, self.packed), max_version)
+
+
+def _restored(
+    memory: NDArray[Any], place: str | None, view: Any, dtype: DType, is_packed: bool
+) -> Array:
+    from coopmat.runtime.devices import device  # devices make arrays, so it imports this module
+
+    whole = device(place).array(memory) if place else Array.of(memory)
+    return replace(whole.viewed(*view), dtype=dtype, packed=is_packed)
 
 
 def packed(array: Any, dtype: DType) -> Array:

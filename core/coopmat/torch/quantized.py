@@ -64,7 +64,7 @@ def _transposed(data: Any, scales: Any, format: str, inputs: int, overall: Any) 
     factors = factors.T
     factors.dtype = form.scale
     return Quantized(
-        format, data, scales, _multiplier(format, form, overall, None), cells, factors, 0
+        format, data, scales, _multiplier(format, form, overall, None), cells, factors, (1, 0)
     )
 
 
