@@ -23,6 +23,7 @@ from coopmat.runtime.array import Array, unpaired
 
 _OPERATORS = "Use the operators of coopmat.torch"
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # where it traces before autograd instead
 _FRESH_BYTES = 4 << 20  # from here on, malloc may well give pages that were never touched
 _ELEMENTS: dict[Any, DType] = {}
 _PLACES: dict[Any, Torch] = {}  # by torch's device
@@ -126,7 +127,11 @@ def read(tensor: Any) -> Array:
             "a tensor requires a gradient, which this call would not record",
             hint=f"{_OPERATORS}. If no gradient is wanted, use torch.no_grad() or .detach().",
         )
-    if torch._C._get_tracing_state() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+    if (
+        torch._C._get_tracing_state()
+        or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    ):
         raise ArgumentError(
             "torch is tracing, and would leave this call out of its graph", hint=f"{_OPERATORS}."
         )

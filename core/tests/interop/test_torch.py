@@ -157,3 +157,19 @@ def test_quantised_parts_keep_their_memory_when_the_tensor_gets_other(torch):
 
     assert alive() is not None
     assert_array_equal(w.dequantize(), VALUES)
+
+
+@pytest.mark.parametrize("way", ["jit", "fx", "fx before autograd"])
+def test_a_trace_that_would_miss_the_call_is_refused_however_warm(torch, way):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def square(x):
+        return cm.matmul(x, x)
+
+    x = torch.ones(2, 2)
+    for _ in range(5):
+        square(x)
+
+    with warnings.catch_warnings(), pytest.raises(cm.ArgumentError, match="is tracing"):
+        warnings.simplefilter("ignore")  # torch.jit is deprecated
+        torch.jit.trace(square, x) if way == "jit" else make_fx(square, pre_dispatch=way != "fx")(x)
