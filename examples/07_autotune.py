@@ -13,6 +13,8 @@ import coopmat as cm
 from coopmat import Fragment, Role, testing
 
 
+# Lists stand for every combination. `warps` and `stages` are tuned like any compile-time argument.
+@cm.autotune(configs={"tile": [cm.Shape(32, 32, 32), cm.Shape(64, 64, 64)], "warps": [4, 8]})
 @cm.kernel
 def gemm(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const) -> None:
     for top, left in cm.tiles(out.shape, tile):
@@ -20,10 +22,6 @@ def gemm(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const) -> None:
         for a_tile, b_tile in cm.pipeline(a[top:, :], b[:, left:], tile=tile):
             cm.block_mma(a_tile, b_tile, acc)
         cm.store(out[top:, left:], acc)
-
-
-# Lists stand for every combination. `warps` and `stages` are tuned like any compile-time argument.
-tuned = cm.autotune(gemm, {"tile": [cm.Shape(32, 32, 32), cm.Shape(64, 64, 64)], "warps": [4, 8]})
 
 
 def main(device: cm.Device) -> None:
@@ -35,12 +33,12 @@ def main(device: cm.Device) -> None:
         return cm.tile_count((m, n), config["tile"])
 
     def launch() -> None:
-        tuned.launch(a, b, out, grid=grid, device=device)
+        gemm.launch(a, b, out, grid=grid, device=device)
 
     launch()
     testing.assert_matmul_equal(out, a, b)
     report(device, launch, 2 * m * n * k)
-    print("with", tuned.choose(a, b, out, grid=grid, device=device))
+    print("with", gemm.choose(a, b, out, grid=grid, device=device))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 import coopmat as cm
 from coopmat import dtypes
 from coopmat.errors import Location
+from coopmat.runtime.tuned_kernel import TunedKernel
 
 _WORDS: dict[str, Any] = {"True": True, "False": False, "None": None, **dtypes.BY_NAME}
 _DIGITS = "[0-9]{1,18}"
@@ -86,7 +87,11 @@ def kernel(address: str) -> tuple[cm.Kernel, Path]:
             f"importing {file} raised {type(error).__name__}: {error}",
             Location(str(path), lines[-1] or 0) if lines else None,
         ) from error
-    kernels = {key: item for key, item in vars(module).items() if isinstance(item, cm.Kernel)}
+    kernels = {
+        key: item.kernel if isinstance(item, TunedKernel) else item
+        for key, item in vars(module).items()
+        if isinstance(item, cm.Kernel | TunedKernel)
+    }
     if name not in kernels:
         hint = f"It has {', '.join(kernels)}." if kernels else "Mark one with @cm.kernel."
         raise cm.ArgumentError(f"{file} has no kernel {name!r}", hint=hint)

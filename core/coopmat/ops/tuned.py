@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 from coopmat.capability import Schedule
 from coopmat.errors import ArgumentError
 from coopmat.layout import Shape
-from coopmat.ops.attention import AttentionCall, attention
+from coopmat.ops.attention import Attention, AttentionCall, attention
 from coopmat.ops.call import Call
-from coopmat.ops.matmul import MatmulCall, matmul
+from coopmat.ops.matmul import Matmul, MatmulCall, matmul
 from coopmat.runtime import devices, tuning
 from coopmat.runtime.kernel import Kernel
 from coopmat.runtime.tuned_kernel import TunedKernel
@@ -24,6 +24,33 @@ _FLAGS = "causal", "return_lse"  # other numbers are factors, which may differ a
 _CALLS: dict[Any, Callable[..., Call]] = {matmul: MatmulCall, attention: AttentionCall}
 
 
+@overload
+def autotune(
+    subject: Kernel,
+    configs: Configs,
+    *,
+    check: Check | None = None,
+    key: Callable[..., Hashable] | None = None,
+    quiet: bool = False,
+) -> TunedKernel: ...
+@overload
+def autotune(
+    subject: Matmul | Attention,
+    configs: Sequence[Schedule] | None = None,
+    *,
+    check: Check | None = None,
+    key: Callable[..., Hashable] | None = None,
+    quiet: bool = False,
+) -> TunedCall: ...
+@overload
+def autotune(
+    subject: None = None,
+    configs: Configs | None = None,
+    *,
+    check: Check | None = None,
+    key: Callable[..., Hashable] | None = None,
+    quiet: bool = False,
+) -> Callable[[Kernel], TunedKernel]: ...
 def autotune(
     subject: Any = None,
     configs: Configs | None = None,
@@ -53,14 +80,16 @@ def autotune(
             f"cm.autotune takes a kernel, cm.matmul or cm.attention, not {subject!r}",
             hint="Write @cm.autotune(configs=...) above @cm.kernel.",
         )
-    if configs is not None and not (configs and all(type(x) is Schedule for x in configs)):
+    schedules: Any = None if configs is None else list(configs)
+    if schedules is not None and {*map(type, schedules)} != {Schedule}:
         raise ArgumentError(f"the configs of a library call are cm.Schedules, not {configs!r}")
     name = type(subject).__name__.lower()
-    schedules: Any = configs
-    return TunedCall(subject, schedules, Tuner(name, check, key, quiet, trusts_first=not configs))
+    return TunedCall(subject, schedules, Tuner(name, check, key, quiet, trusts_first=not schedules))
 
 
 class TunedCall:
+    """What `cm.autotune` makes of `cm.matmul` or `cm.attention`."""
+
     def __init__(self, function: Any, configs: Sequence[Schedule] | None, tuner: Tuner) -> None:
         self._function, self._configs, self._tuner = function, configs, tuner
 
@@ -71,16 +100,21 @@ class TunedCall:
         schedule = self.choose(*args, device=device, stream=stream, **kwargs)
         return self._function(*args, schedule=schedule, device=device, stream=stream, **kwargs)
 
-    def choose(self, /, *args: Any, device: Any = None, stream: Any = None, **kwargs: Any) -> Any:
+    def choose(
+        self, /, *args: Any, device: Any = None, stream: Any = None, **kwargs: Any
+    ) -> Schedule:
         """The `Schedule` for such a call. It tunes if need be, and writes nothing."""
         key = self._tuner.key(
             args, kwargs, [name in _FLAGS for name in (*[None] * len(args), *kwargs)], device
         )
-        return self._tuner.choices.get(key) or self._tune(key, args, kwargs, device, stream)
+        known: Schedule | None = self._tuner.choices.get(key)
+        return known or self._tune(key, args, kwargs, device, stream)
 
     def _tune(
         self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], asked: Any, stream: Any
-    ) -> Any:
+    ) -> Schedule:
+        if "schedule" in kwargs:
+            raise ArgumentError(f"{self!r} chooses the schedule", hint="Give it configs= instead.")
         call = _CALLS[self._function](*args, **kwargs)
         device = devices.choose(asked, call.arrays.values())
         tuning.await_inputs(device, list(call.arrays.values()), stream)
@@ -93,7 +127,8 @@ class TunedCall:
             return Candidate(call.steps(arrays, setting._replace(schedule=schedule)), outputs)
 
         configs = self._configs or _with_neighbours(call, arrays, setting)
-        return self._tuner.tune(key, configs, prepare, device)
+        best: Schedule = self._tuner.tune(key, configs, prepare, device)
+        return best
 
 
 def _with_neighbours(call: Call, arrays: Any, setting: Any) -> list[Schedule]:

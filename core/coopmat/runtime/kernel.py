@@ -150,8 +150,9 @@ class Kernel:
         return Step(variant, list(given.values()), captured, blocks, roots)
 
     def compile_time(self, positional: int, kwargs: dict[str, Any]) -> list[bool]:
-        """For each argument of such a call, whether it is annotated as a constant."""
-        return [self._annotations.get(name) == "Const" for name in self._names(positional, kwargs)]
+        """For each argument of such a call, whether it is annotated as a constant or an option."""
+        names = self._names(positional, kwargs)
+        return [self._annotations.get(name, "Const") == "Const" for name in names]
 
     def _names(self, positional: int, kwargs: dict[str, Any]) -> list[str]:
         return [*list(self._annotations)[:positional], *kwargs]

@@ -19,6 +19,8 @@ MOST_CONFIGS = 1024
 
 
 class TunedKernel:
+    """What `cm.autotune` makes of a kernel."""
+
     def __init__(self, kernel: Kernel, configs: Any, tuner: Tuner) -> None:
         if isinstance(configs, Mapping):
             if not all(isinstance(values, list | range) for values in configs.values()):

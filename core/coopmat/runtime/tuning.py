@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -70,7 +71,7 @@ class Tuner:
                 kinds.append((array.dtype, array.ndim, array.device))
                 sizes.append((array.shape, array.strides))
             else:
-                kinds.append(keys.constant(value))
+                kinds.append(_by_value(value))
         own = self._own_key
         return Key((*kwargs, *kinds), own(*args, **kwargs) if own else tuple(sizes))
 
@@ -80,7 +81,7 @@ class Tuner:
         """The best config. It is remembered on disk for these kernels, this device and sizes."""
         search = _Search(self, configs, prepare, device)
         stored = ["tuning", device.name, device.description, str(device.workers), repr(key.sizes)]
-        stored += [_code_of(self.check), cache.code_digest("coopmat")]
+        stored += [_code_of(self.check), _text(configs), cache.code_digest("coopmat")]
         for index, candidate in search.candidates.items():
             compiled = [step.variant.compiled for step in candidate.steps]
             stored += [f"{index} {each.ir.digest()} {each.stages}" for each in compiled]
@@ -174,7 +175,21 @@ class _Search:
 def _code_of(check: Check | None) -> str:
     """So that a choice which was made without this check is not taken on trust."""
     code = getattr(check, "__code__", None)
-    return type(check).__name__ if code is None else code.co_code.hex()
+    if code is None:
+        return _text(check)
+    return _text((code.co_code, code.co_consts, code.co_names))
+
+
+def _text(item: Any) -> str:
+    """Without addresses, which differ from one process to the next."""
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(item))
+
+
+def _by_value(item: Any) -> Hashable:
+    """A constant's key leaves out a tuple's items, which a launch's captures check."""
+    if isinstance(item, tuple | list):
+        return type(item), *map(_by_value, item)
+    return "array" if is_array(item) else keys.constant(item)
 
 
 def _differing(expected: Results, found: Results, candidate: Candidate) -> str | None:

@@ -152,3 +152,10 @@ def test_any_text_is_read_or_refused(text):
     except cm.ArgumentError:
         return
     assert len(positional) + len(named) == 1
+
+
+def test_a_tuned_kernel_is_found_by_its_name(tmp_path):
+    path = tmp_path / "tuned.py"
+    path.write_text(KERNELS + "\ntuned = cm.autotune(scale, {'warps': [1, 2]})")
+
+    assert specs.kernel(f"{path}:tuned")[0].kernel_function.__name__ == "scale"

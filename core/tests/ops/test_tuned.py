@@ -211,3 +211,40 @@ def test_processes_and_threads_tune_at_once_and_mend_damaged_entries(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: tuned_sum(), range(4))) == [4352] * 4
     assert start().communicate() == ("4352.0\n", "")
+
+
+def test_a_remembered_choice_is_not_taken_for_other_run_time_configs(times):
+    @cm.kernel
+    def fill(out: cm.Tensor, count: int):
+        for i in range(count):
+            out[i] = 1
+
+    times += [2, 1, 1]
+    cm.autotune(fill, {"count": [8, 9]}).choose(np.zeros(8))
+
+    with pytest.raises(cm.KernelError, match="different values"):
+        cm.autotune(fill, {"count": [8, 3]}).choose(np.zeros(8))
+
+
+def test_a_choice_is_checked_again_if_a_number_in_the_check_changes(times):
+    def choose(check):
+        return cm.autotune(count_up, {"step": [2, 4]}, check=check).choose(np.zeros(10))
+
+    times += [2, 1, 2]
+    assert choose(lambda results: results["out"].sum() >= 28) == {"step": 4}
+
+    with pytest.warns(UserWarning, match="fails the check"):
+        assert choose(lambda results: results["out"].sum() >= 45) == {"step": 2}
+
+
+@pytest.mark.parametrize("change", [{"ends": (0, 6)}, {"warps": 2}], ids=str)
+def test_other_constants_and_warps_are_tuned_afresh(times, change):
+    @cm.autotune(configs={"unused": [1, 2]})
+    @cm.kernel
+    def mark(out: cm.Tensor, ends: cm.Const, unused: cm.Const):
+        out[ends[1]] = 1
+
+    arguments = {"out": np.zeros(8), "ends": (0, 7), "warps": 1}
+    times += [2, 1, 1, 2]
+
+    assert [mark.choose(**x)["unused"] for x in (arguments, arguments | change)] == [2, 1]
