@@ -63,6 +63,7 @@ class Evaluator(abc.ABC):
         self.frames: list[Frame] = []
         self.iterators: dict[int, int] = {}  # `branches` where each was given a name, by id
         self.branches = 0  # how many run-time branches and loops are open
+        self.rebound: dict[ast.stmt, set[Any]] = {}  # for `OpenLoop.trace`, by the loop
         self._steps = 0
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -89,6 +90,7 @@ class OpenLoop:
         self._seen: dict[Slot, list[Any]] = {}
         self._carriers: dict[Slot, Carrier] = {}
         self._surprises: dict[Slot, Any] = {}  # what the latest trace has shown to be new
+        self._rebound: set[Slot] = set()  # those in which it has put another fragment
         # A number that the body assigns to is a run-time one from the first trace on, or that
         # trace might fail on its starting value, as in a division by a count of zero.
         for name in assigned:
@@ -96,16 +98,44 @@ class OpenLoop:
             if isinstance(value, SCALARS):
                 self._seen[self._own, name] = [Expr(current(), current().expr(value).operand)]
 
-    def trace(self, body: Callable[[Any], Exit | None]) -> None:
+    def trace(self, body: Callable[[Any], Exit | None], rebound: set[tuple[int, Any]]) -> None:
+        """`rebound` has where the fragments are that this code rebound when it was last traced.
+
+        Without that guess, each of several nested loops would double the traces of the innermost.
+        """
         b, before = current(), self._before
-        start, location = len(b.ops), b.location
-        traces = 0
+        start, location, seen = len(b.ops), b.location, self._seen
+        guess = {
+            (identity, key): [fragment.like()]
+            for position, key in rebound
+            for identity in before.containers[position : position + 1]
+            if (fragment := before.fragment((identity, key))) is not None
+        }
+        rebound.clear()
+        is_right = False
+        if guess:
+            self._seen = {slot: list(values) for slot, values in seen.items()} | guess
+            with contextlib.suppress(KernelError):  # a real error is raised again below
+                self._settle(body, start, location)
+                is_right = self._rebound.issuperset(guess)
+        if not is_right:
+            self._seen = seen
+            self._settle(body, start, location)
+        rebound.update((before.containers.index(slot[0]), slot[1]) for slot in self._rebound)
+        new = [slot for slot in before.changes() if not before.holds(slot)]
+        before.restore()
+        before.put(dict.fromkeys(new, merge.MAYBE_UNASSIGNED))
+        before.put({slot: held.load() for slot, held in self._carriers.items()})
+
+    def _settle(self, body: Callable[[Any], Exit | None], start: int, location: Any) -> None:
+        """Traces the body, from the op `start` on, until that shows nothing new."""
+        b, before, traces = current(), self._before, 0
         while self._surprises or not traces:
             if (traces := traces + 1) == _PATIENCE:
                 self._widen_windows()
             del b.ops[start:]
             before.restore()
-            b.location, self._surprises = location, {}
+            b.location, self._surprises, self._rebound = location, {}, set()
             self._carriers = {
                 slot: merge.carrier(slot[1], [before.was(slot), *values])
                 for slot, values in self._seen.items()
@@ -118,15 +148,16 @@ class OpenLoop:
                 if body(item) is None:
                     self.carry()
                 b.location = location
-        new = [slot for slot in before.changes() if not before.holds(slot)]
-        before.restore()
-        before.put(dict.fromkeys(new, merge.MAYBE_UNASSIGNED))
-        before.put({slot: held.load() for slot, held in self._carriers.items()})
 
     def carry(self) -> None:
         """Saves the names, at a point from which the loop goes round again or is left."""
         changes = {s: v for s, v in self._before.changes().items() if self._before.holds(s)}
         self._note(self._before.seen_by(self._carriers, changes))
+        self._rebound.update(
+            slot
+            for slot, held in self._carriers.items()
+            if isinstance(held, merge.FragmentCarrier) and changes.get(slot) is not held.value
+        )
         if not self._surprises:
             self._store(changes)
 

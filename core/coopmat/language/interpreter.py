@@ -27,6 +27,7 @@ from coopmat.language.source import FunctionNode
 from coopmat.language.statements import Executor, assigned_names
 
 MAX_CALL_DEPTH = 32
+MAX_CALLS = 100_000  # a call costs many statements' time, so `MAX_STEPS` would come too late
 
 # Python's own functions that call a function which they are given.
 _HIGHER_ORDER = {
@@ -54,6 +55,8 @@ class InnerFunction:
 
 
 class Interpreter(Executor):
+    _calls = 0
+
     def define(self, node: FunctionNode) -> InnerFunction:
         given = node.args
         keyword_defaults = zip(given.kwonlyargs, given.kw_defaults)
@@ -164,6 +167,10 @@ class Interpreter(Executor):
         if len(self.frames) > MAX_CALL_DEPTH:
             hint = "Calls are inlined, so a recursion must end at compile time."
             raise KernelError(f"calls are nested more than {MAX_CALL_DEPTH} deep", hint=hint)
+        self._calls += bool(self.frames)
+        if self._calls > MAX_CALLS:
+            hint = "Calls are inlined. Loop with range(), or work that out before the launch."
+            raise KernelError(f"more than {MAX_CALLS:,} calls have been traced", hint=hint)
         b, location, assigning = self.builder, self.builder.location, self.builder.assigning
         frame = Frame(
             function, names | {RETURNED: False, RESULT: UNSET}, parent, assigned_names(node)

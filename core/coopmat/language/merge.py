@@ -81,6 +81,16 @@ class Snapshot:
         """A copy of the list or dict that a slot is in."""
         return self._saved[slot[0]][1]
 
+    @functools.cached_property
+    def containers(self) -> list[int]:
+        """Their ids, in an order that is the same when the same code is traced again."""
+        return list(self._saved)
+
+    def fragment(self, slot: Slot) -> Fragment | None:
+        """What a slot held, if there is such a slot and that is a fragment."""
+        found = self._values.get(slot)
+        return found if isinstance(found, Fragment) else None
+
     def was(self, slot: Slot, default: Any = UNSET) -> Any:
         saved = self.container(slot)
         return saved[slot[1]] if isinstance(saved, list) else saved.get(slot[1], default)

@@ -266,7 +266,7 @@ class Executor(Evaluator):
         frame.loops.append(loop)
         self.branches += 1
         try:
-            loop.trace(whole_body)
+            loop.trace(whole_body, self.rebound.setdefault(node, set()))
         finally:
             frame.loops.pop()
             self.branches -= 1

@@ -259,3 +259,27 @@ def test_print_and_assert_work_at_run_time(device, capfd):
     assert capfd.readouterr().out == 'x is 1.5 "100%d" 1 [1, 2]\n'
     with pytest.raises(cm.CoopmatError, match="too large"):
         noisy.launch(np.array([1.5, 7], np.float32), device=device)
+
+
+@pytest.mark.parametrize("named_twice", [False, True])
+def test_a_loop_that_rebound_a_fragment_once_may_change_it_in_place_the_next_time(named_twice):
+    def grown(acc, in_place):
+        alias = acc if in_place and named_twice else None
+        for _ in range(3):
+            if in_place:
+                acc += 1 if alias is None else alias * 0 + 1
+            else:
+                acc = acc + 1
+        return acc
+
+    @cm.kernel
+    def twice(out: cm.Tensor):
+        held = [cm.Fragment.full(cm.Role.ACC, cm.Shape(1, 1, 1), 0, cm.f32)]
+        held[0] = grown(held[0], False)
+        grown(held[0], True)
+        cm.store(out, held[0])
+
+    out = np.zeros((1, 1), np.float32)
+    twice.launch(out, device="sim:generic-1")
+
+    assert out[0, 0] == 6

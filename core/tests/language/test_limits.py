@@ -1,10 +1,11 @@
 """Each limit that docs/language.md states, at it and past it."""
 
+import numpy as np
 import pytest
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.language import expressions
+from coopmat.language import expressions, interpreter
 
 X = cm.TensorSpec((8,), cm.f32)
 
@@ -103,3 +104,36 @@ def test_no_json_is_written_that_could_not_be_read():
     assert ir.Kernel.from_json(nested(90).to_json()).digest() == nested(90).digest()
     with pytest.raises(cm.KernelError, match="more than 90 deep"):
         nested(91).to_json()
+
+
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+def test_a_recursion_that_branches_is_stopped_by_its_calls(monkeypatch):
+    def recursive(x, n: cm.Const):
+        x[0] = fibonacci(n)
+
+    monkeypatch.setattr(interpreter, "MAX_CALLS", 177)
+    traced(recursive, 10)
+
+    with pytest.raises(cm.KernelError, match="more than 177 calls"):
+        traced(recursive, 30)
+
+
+@pytest.mark.parametrize("place", ["acc", "accs[1]"])
+def test_nested_loops_that_rebind_a_fragment_are_not_traced_exponentially(
+    kernel_in, monkeypatch, place
+):
+    depth, out = 12, np.zeros((1, 1), np.float32)
+    loops = "".join(f"{'    ' * level}for _ in range(2):\n" for level in range(1, depth + 1))
+    kernel = kernel_in(
+        "def it(out):\n    accs = [0, 0]\n"
+        f"    {place} = cm.Fragment.full(cm.Role.ACC, cm.Shape(1, 1, 1), 0, cm.f32)\n"
+        f"{loops}{'    ' * depth}    {place} = {place} + 1\n    cm.store(out, {place})"
+    )
+    monkeypatch.setattr(expressions, "MAX_STEPS", 200)
+
+    kernel.launch(out)
+
+    assert out[0, 0] == 2**depth
