@@ -84,7 +84,7 @@ def on_device(device: cm.Device, quick: bool, only: str) -> dict[str, Any]:
     _print_row("case", [*lineup, "ratio"], 22)
     rows = []
     for case in chosen:
-        rounds = 2 if quick else 6
+        rounds = 2 if quick else 5
         if isinstance(case, attention.Case):
             row = attention.measure(case, device, "torch" in lineup, rounds)
         else:

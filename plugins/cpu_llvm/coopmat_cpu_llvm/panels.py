@@ -25,6 +25,7 @@ from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 NARROW, SHORT = 128, 144  # the most columns, and rows, of such a tile
 FLAT, SHALLOW = 64, 32  # the most words
 _CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
+_STREAMS = 8
 STRIP = 24  # rows, which bands of each height divide
 
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
@@ -156,7 +157,8 @@ class Panels:
         if self.narrow:
             return
         if self.shallow:
-            if self.tile.k < SHALLOW * self.unit.group:  # so the schedule expects it not in cache
+            # The schedule halves the depth for a B that is too large for the cache.
+            if self.tile.k < SHALLOW * self.unit.group and self.tile.m > 1:
                 self.rhs.lines(left + 2 * self.cols, self.cols).fetch(b, part, parts)
         elif self.by_panel:
             following = self.rhs.lines(left + self.cols, self.cols)
@@ -194,11 +196,22 @@ class Panels:
             [unit.new_sum(b, vector(self.most_words, col) if unit.biased else 0) for col in starts]
             for _ in rows
         ]
-        with b.loop(0, self.words) as word:
+
+        def step(word: ir.Expr) -> None:
             ys = [vector(word, col) for col in starts]
             for row, totals in zip(rows, sums):
                 x = b.load(a.memory, a.at(row, word))
                 for total, y in zip(totals, ys):
                     unit.add(b, total, x, y)
+
+        whole = b.expr(0)
+        if self.shallow and self.tile.m == 1 and vectors == self.vectors:
+            # With a load of its own for each row of B, the processor sees which way each goes.
+            whole = self.words & -_STREAMS
+            with b.loop(0, whole, _STREAMS) as first:
+                for word in range(_STREAMS):
+                    step(first + word)
+        with b.loop(whole, self.words) as word:
+            step(word)
 
         self.sums.put(b, to, top, left, list(zip(rows, real, sums)))

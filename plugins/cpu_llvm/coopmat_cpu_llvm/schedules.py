@@ -48,7 +48,7 @@ def _tile(
 
     is_near = problem.k * n * problem.acc.itemsize <= _NEAR
     is_far = problem.k * n * problem.b.itemsize > _FAR
-    shallow = SHALLOW // 2 if is_far else SHALLOW
+    shallow = SHALLOW // 2 if is_far or m == 1 else SHALLOW
     if by_columns and m <= FEW_ROWS and words >= 2 * m:
         return tile(few, 4096, 4096)
     if by_columns and m <= dots.MOST_ROWS and words >= 6 * m:

@@ -24,6 +24,7 @@ WAYS = {
     "dots": ("CF", [(m, 23, 4201) for m in (5, 6, 7, 8, 63)]),
     "dots of a few rows": ("CF", [(m, n, 301) for m in (2, 3, 4) for n in (4, 7)]),
     "a few rows": ("CC", [(2, 299, 1101), (3, 4200, 33), (4, 17, 3)]),
+    "a vector times rows": ("CC", [(1, 4200, 75), (1, 70, 9)]),
     "a vector": ("CF", [(1, 299, 4201), (1, 2, 17)]),
     "a few columns": ("CC", [(299, 3, 1101), (299, 7, 4201)]),
     "a few columns, turned": ("FC", [(299, 3, 1101), (4200, 7, 33)]),
