@@ -12,12 +12,13 @@ import functools
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering
-from coopmat_cpu_llvm.fragments import padded, share
+from coopmat_cpu_llvm.fragments import padded, scratch
 from coopmat_cpu_llvm.packing import Operand
 from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
 MOST_ROWS, DEEP = 64, 1024  # more than a few rows take a tile of that many words
+_TRIP_CELLS = 64
 
 
 class Dots:
@@ -26,17 +27,9 @@ class Dots:
         """Joining the lanes costs the same at any depth, and for each row."""
         return tile.m <= 2 * FEW_ROWS or (tile.m <= MOST_ROWS and tile.k >= DEEP * group)
 
-    def __init__(
-        self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape, words: ir.Expr
-    ) -> None:
-        self.b, self.lhs, self.rhs, self.sums, self.tile, self.words = (
-            b,
-            lhs,
-            rhs,
-            sums,
-            tile,
-            words,
-        )
+    def __init__(self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape) -> None:
+        self.b, self.lhs, self.rhs, self.sums = b, lhs, rhs, sums
+        self.tile, self.words = tile, cm.cdiv(lhs.view.shape[1], lhs.unit.group)
         unit = self.unit = lhs.unit
         self.cols = min(4, unit.width)
         self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
@@ -45,30 +38,29 @@ class Dots:
         # The words of one trip. Short runs of scaled cells would be mostly addressing.
         self.trip = unit.width
         if rhs.scales and not self.packs_b:
-            self.trip = max(self.trip, min(4 * unit.width, 64 // unit.group))
+            self.trip = max(self.trip, min(4 * unit.width, _TRIP_CELLS // unit.group))
 
     def add(self) -> None:
         b, sums, unit = self.b, self.sums, self.unit
+        most_words = cm.cdiv(self.tile.k, unit.group * unit.width) * unit.width
+        pitch, wide = padded(most_words, self.lhs.word), sums.block_wide
         with contextlib.ExitStack() as stack:
-
-            def scratch(name: str, of: Operand, lines: int) -> ir.Window:
-                pitch = padded(cm.cdiv(self.tile.k, unit.group * unit.width) * unit.width, of.word)
-                copies, mine = share(b, sums.block_wide)
-                memory = stack.enter_context(b.scratch(name, of.word, lines * pitch * copies))
-                return ir.Window.of(b, memory, (lines, pitch), (pitch, 1), mine * lines * pitch)
-
             if self.packs_a:
                 turned = self.lhs.runs_along_k is False
                 lines = cm.cdiv(self.tile.m, unit.width) * unit.width if turned else self.tile.m
-                self.packed_a = scratch("packed_a", self.lhs, lines)
+                self.packed_a = stack.enter_context(
+                    scratch(b, "packed_a", self.lhs.word, lines, pitch, wide)
+                )
                 self._pack(self.lhs, self.packed_a, unit.biased)
             if self.packs_b:
-                self.packed_b = scratch("packed_b", self.rhs, self.cols)
+                self.packed_b = stack.enter_context(
+                    scratch(b, "packed_b", self.rhs.word, self.cols, pitch, wide)
+                )
             whole = self.words + (unit.width - 1)  # what is packed is padded with zeros
             if not self.packs_b:
                 whole = self.rhs.whole(b, sums.cols)
             whole, zero = whole & -self.trip, b.expr(0)
-            to = sums.begin(b, zero, zero)
+            to = sums.begin(b, zero, zero).cut(sums.rows, sums.cols)
             with b.loop(0, b.select(sums.rows > 0, sums.cols, 0), self.cols) as left:
                 if self.packs_b:
                     self._pack(self.rhs.lines(left, self.cols), self.packed_b, False)

@@ -36,6 +36,15 @@ def share(b: Lowering, block_wide: bool) -> tuple[int, ir.Scalar]:
     return (1, 0) if block_wide else (b.warps, b.warp_id)
 
 
+@contextlib.contextmanager
+def scratch(
+    b: Lowering, name: str, dtype: cm.DType, rows: int, pitch: int, block_wide: bool
+) -> Iterator[ir.Window]:
+    copies, mine = share(b, block_wide)
+    with b.scratch(name, dtype, rows * pitch * copies) as memory:
+        yield ir.Window.of(b, memory, (rows, pitch), (pitch, 1), mine * rows * pitch)
+
+
 def padded(length: int, dtype: cm.DType) -> int:
     """A pitch of an odd number of cache lines, so that rows do not compete for a cache set."""
     line = CACHE_LINE // dtype.itemsize

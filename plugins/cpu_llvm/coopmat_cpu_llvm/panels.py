@@ -17,7 +17,7 @@ import functools
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering
-from coopmat_cpu_llvm.fragments import padded, share
+from coopmat_cpu_llvm.fragments import padded, scratch
 from coopmat_cpu_llvm.packing import Operand
 from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
@@ -25,26 +25,21 @@ from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 NARROW, SHORT = 128, 144  # the most columns, and rows, of such a tile
 FLAT, SHALLOW = 64, 32  # the most words
 _CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
-_STREAMS = 8
+_STREAMS = 8  # rows of B that a single row of A reads side by side
 STRIP = 24  # rows, which bands of each height divide
 
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
 # vector and for a word of A, and at least eight sums, as each waits for its last step.
-_HEIGHTS = {32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 4)}, 16: {2: (6, 4), 1: (8, 4)}}
+_HEIGHTS: dict[int, dict[int, tuple[int, ...]]] = {
+    32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 4)},
+    16: {2: (6, 4), 1: (8, 4)},
+}
 
 
 class Panels:
-    def __init__(
-        self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape, words: ir.Expr
-    ) -> None:
-        self.b, self.lhs, self.rhs, self.sums, self.tile, self.words = (
-            b,
-            lhs,
-            rhs,
-            sums,
-            tile,
-            words,
-        )
+    def __init__(self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape) -> None:
+        self.b, self.lhs, self.rhs, self.sums = b, lhs, rhs, sums
+        self.tile, self.words = tile, cm.cdiv(lhs.view.shape[1], lhs.unit.group)
         unit = self.unit = lhs.unit
         self.heights = _HEIGHTS[unit.processor.registers]
         self.vectors = min(max(self.heights), cm.cdiv(tile.n, unit.width))
@@ -71,20 +66,17 @@ class Panels:
     def add(self) -> None:
         b, sums, tile = self.b, self.sums, self.tile
         # One more row in a panel spreads them over the cache, and holds the bias if there is one.
-        self.panel_size = self.cols * (self.most_words + 1)
-        a_pitch = padded(self.most_words, self.lhs.word)
-        b_size = self.panel_size * (1 if self.by_panel else cm.cdiv(tile.n, self.cols))
+        b_rows = (self.most_words + 1) * (1 if self.by_panel else cm.cdiv(tile.n, self.cols))
+        a_pitch, wide = padded(self.most_words, self.lhs.word), sums.block_wide
         with contextlib.ExitStack() as stack:
-
-            def scratch(name: str, of: Operand, size: int, pitch: int) -> ir.Window:
-                copies, mine = share(b, sums.block_wide)
-                memory = stack.enter_context(b.scratch(name, of.word, size * copies))
-                return ir.Window.of(b, memory, (size // pitch, pitch), (pitch, 1), mine * size)
-
             if self.packs_a:
-                self.packed_a = scratch("packed_a", self.lhs, self.strip * a_pitch, a_pitch)
+                self.packed_a = stack.enter_context(
+                    scratch(b, "packed_a", self.lhs.word, self.strip, a_pitch, wide)
+                )
             if self.packs_b:
-                self.packed_b = scratch("packed_b", self.rhs, b_size, self.cols)
+                self.packed_b = stack.enter_context(
+                    scratch(b, "packed_b", self.rhs.word, b_rows, self.cols, wide)
+                )
                 if not self.by_panel:
                     self._pack_b(self.rhs)
             with b.loop(0, b.min(sums.rows, 1) if self.short else sums.rows, self.strip) as top:
@@ -209,8 +201,8 @@ class Panels:
             # With a load of its own for each row of B, the processor sees which way each goes.
             whole = self.words & -_STREAMS
             with b.loop(0, whole, _STREAMS) as first:
-                for word in range(_STREAMS):
-                    step(first + word)
+                for stream in range(_STREAMS):
+                    step(first + stream)
         with b.loop(whole, self.words) as word:
             step(word)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import coopmat as cm
 from coopmat import ir
@@ -45,7 +45,9 @@ def multiply(b: Lowering, unit: Unit, factors: Factors, sums: Sums) -> None:
         unit = unit.widened()
     depth = b.max(b.min(factors.a.shape[1], factors.b.shape[0]), 0)
     lhs, rhs = (
-        Operand(view.cut(lines, depth), asked, scales, unit, dtype)
+        Operand(
+            replace(view, shape=(b.min(view.shape[0], lines), depth)), asked, scales, unit, dtype
+        )
         for view, lines, asked, scales, dtype in zip(
             (factors.a, factors.b.T),
             (sums.rows, sums.cols),
@@ -54,4 +56,4 @@ def multiply(b: Lowering, unit: Unit, factors: Factors, sums: Sums) -> None:
             (unit.a, unit.b),
         )
     )
-    (Dots if dots else Panels)(b, lhs, rhs, sums, tile, cm.cdiv(depth, unit.group)).add()
+    (Dots if dots else Panels)(b, lhs, rhs, sums, tile).add()

@@ -28,44 +28,37 @@ def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) ->
     """`group` cells along k make a word, which one lane multiplies in one instruction."""
     m, n, words = problem.m, problem.n, cm.cdiv(problem.k, group)
     width, (a_stride, b_stride) = processor.vector_bytes // problem.acc.itemsize, problem.k_strides
+    # With very few columns, the product runs as its transpose.
     if n <= THIN and m > 2 * n and words >= (4 * n if a_stride == 1 else 4):
-        turned = _tile(n, m, problem, group, width, a_stride == 1)
-        if turned.m <= THIN:
-            tile = cm.Shape(turned.n, turned.m, turned.k)
-            return _shared_out(problem, tile, words, width)
-    tile = _tile(m, n, problem, group, width, b_stride == 1)
-    return _shared_out(problem, tile, words, width)
+        tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, a_stride == 1, THIN)
+        if tile.m <= THIN:
+            return _shared_out(problem, cm.Shape(tile.n, tile.m, tile.k), words, width)
+    return _shared_out(problem, _tile(problem, group, b_stride == 1, FEW_ROWS), words, width)
 
 
-def _tile(
-    m: int, n: int, problem: MatmulProblem, group: int, width: int, by_columns: bool
-) -> cm.Shape:
-    words, few = cm.cdiv(problem.k, group), 1 if m == 1 else FEW_ROWS if m <= FEW_ROWS else THIN
-    deep = 4 * group // problem.acc.itemsize or 0.5  # cells in four bytes of words
-
-    def tile(rows: int, cols: int, depth: int) -> cm.Shape:
-        return cm.Shape(rows, cols, int(depth * deep))
-
-    is_near = problem.k * n * problem.acc.itemsize <= _NEAR
-    is_far = problem.k * n * problem.b.itemsize > _FAR
+def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int) -> cm.Shape:
+    """Up to `few` rows get a tile of their own height."""
+    m, n, k, words = problem.m, problem.n, problem.k, cm.cdiv(problem.k, group)
+    rows = 1 if m == 1 else FEW_ROWS if m <= FEW_ROWS else THIN
+    kibibyte = 1024 * group // problem.acc.itemsize  # of words, in cells
+    is_near, is_far = k * n * problem.acc.itemsize <= _NEAR, k * n * problem.b.itemsize > _FAR
     shallow = SHALLOW // 2 if is_far or m == 1 else SHALLOW
-    if by_columns and m <= FEW_ROWS and words >= 2 * m:
-        return tile(few, 4096, 4096)
-    if by_columns and m <= dots.MOST_ROWS and words >= 6 * m:
-        return cm.Shape(THIN if n > problem.n else dots.MOST_ROWS, 4096, dots.DEEP * group)
-    if not by_columns and (m <= FEW_ROWS or n > problem.n):
-        if n <= NARROW or is_near:
-            return tile(few, 4096, 256)
-        return cm.Shape(few, 4096, shallow)
+    if by_columns:
+        if m <= FEW_ROWS and words >= 2 * m:
+            return cm.Shape(rows, 4096, 16 * kibibyte)
+        if m <= dots.MOST_ROWS and words >= 6 * m:  # else turning B costs less than joining lanes
+            return cm.Shape(rows if m <= few else dots.MOST_ROWS, 4096, dots.DEEP * group)
+    elif m <= few:
+        return cm.Shape(rows, 4096, kibibyte if n <= NARROW or is_near else shallow)
     if n <= NARROW or (is_near and m <= 32 and not by_columns):
-        return tile(1056, NARROW, 256)
+        return cm.Shape(1056, NARROW, kibibyte)
     if m <= (32 if is_far else 24) and not by_columns:
         return cm.Shape(48, 2048, shallow * group)
     if words <= FLAT // 2:
         return cm.Shape(1008, 1024, FLAT * group)
     if m <= SHORT and by_columns:
-        return tile(SHORT, 1024, 768)
-    return tile(1056, 256, 512)
+        return cm.Shape(SHORT, 1024, 3 * kibibyte)
+    return cm.Shape(1056, 256, 2 * kibibyte)
 
 
 def _shared_out(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) -> Schedule:
@@ -81,9 +74,9 @@ def _shared_out(problem: MatmulProblem, tile: cm.Shape, words: int, width: int) 
         return float(cells / width + _TILE)
 
     def time(cuts: tuple[int, int]) -> float:
-        """Threads take tiles as they come free, so one may end up to half a tile late."""
+        """Threads take tiles as they come free. Smaller ones also suffer less from a slow one."""
         tiles = batch * cuts[0] * cuts[1]
-        return work(*cuts) * (int(cm.cdiv(tiles, workers)) + 10 / 100) + _WAKE
+        return work(*cuts) * (int(cm.cdiv(tiles, workers)) + 0.1) + _WAKE
 
     least = max(cm.cdiv(m, tile.m), 1), max(cm.cdiv(n, tile.n), 1)
     alone = batch * least[0] * least[1] * work(*least)

@@ -115,3 +115,21 @@ def test_each_instruction_set_compiles_to_its_widest_multiply_add(level, instruc
     lines = machine.assembly(cm.matmul.compile(a, a, target=f"host-{level}")).splitlines()
 
     assert sum(instruction in line and register in line for line in lines) >= 24
+
+
+@cm.kernel
+def overhanging(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const):
+    acc = cm.Fragment.full(cm.Role.ACC, tile, 1, cm.f32)
+    for a_tile, b_tile in cm.pipeline(a, b, tile=tile):
+        cm.block_mma(a_tile, b_tile, acc)
+    cm.store(out, acc)
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF"])
+def test_cells_past_the_operands_edges_gain_nothing(orders):
+    a, b, _ = testing.exact_inputs(3, 5, 70, cm.f32)
+    out = np.zeros((4, 32), np.float32)
+
+    overhanging.launch(*map(laid_out, (a, b), orders), out, cm.Shape(4, 32, 32), device="cpu")
+
+    np.testing.assert_array_equal(out, 1 + np.pad(a @ b, ((0, 1), (0, 27))))
