@@ -18,6 +18,7 @@ from coopmat.language.context import current
 from coopmat.language.fragment import Fragment, cast
 from coopmat.language.inspecting import printable, show_cells
 from coopmat.language.loops import Range
+from coopmat.language.scalars import real
 from coopmat.language.tensor import Tensor
 
 
@@ -84,10 +85,6 @@ def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: x if x.dtype.is_integer else cast(rounding(x), current().index)
 
 
-def _real(x: Any) -> Expr:
-    return current().expr(x, current().meet(x, 0.0))
-
-
 def truth(item: Any) -> Any:
     """`bool(item)`, at compile time if it can be."""
     if not isinstance(item, Expr):
@@ -109,7 +106,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     all: lambda items: functools.reduce(operator.and_, map(truth, items)),
     divmod: lambda a, b: (a // b, a % b),
     bool: truth,
-    float: _real,
+    float: real,
     int: lambda x: x if x.dtype.is_integer else cast(x, current().index),
     round: _whole(run_time.rint),
     pow: run_time.pow,
@@ -119,9 +116,9 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     math.floor: _whole(run_time.floor),
     math.ceil: _whole(run_time.ceil),
     math.trunc: _whole(run_time.trunc),
-    math.fabs: lambda x: abs(_real(x)),
+    math.fabs: lambda x: abs(real(x)),
     math.erf: run_time.erf,
-    math.pow: lambda x, y: run_time.pow(_real(x), y),
+    math.pow: lambda x, y: run_time.pow(real(x), y),
     np.abs: abs,
     np.power: run_time.pow,
     np.clip: lambda x, low, high: run_time.minimum(run_time.maximum(x, low), high),

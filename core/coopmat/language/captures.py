@@ -114,6 +114,10 @@ def _contents(item: Any, depth: int) -> _Contents:
     return _Contents([(token(x, lambda _: None), _contents(x, depth - 1)) for x in parts or ()])
 
 
+def _attribute_contents(item: Any, name: str) -> _Contents:
+    return _contents((getattr(item, name),), _WATCHED_DEPTH)
+
+
 class _Read(NamedTuple):
     value: int  # which of the values it gives
     source: int
@@ -147,11 +151,17 @@ class Captures:
         source = self._by_identity.get(id(parent))
         return step(parent, key) if source is None else self._read(source, step, key, name or key)
 
-    def watch(self, item: Any) -> Any:
-        """`item`, on its way to code that is not traced, and so might read anything in it."""
+    def watch(self, item: Any, names: Collection[str] = ()) -> Any:
+        """`item`, on its way to code that is not traced, and so might read anything in it.
+
+        Of a module or a class, only the attributes among `names` are watched.
+        """
         source = self._by_identity.get(id(item))
         if source is not None and state(item) is not None:
             self._record(source, _contents, _WATCHED_DEPTH)
+        elif source is not None and isinstance(item, types.ModuleType | type):
+            for name in sorted(vars(item).keys() & names):
+                self._record(source, _attribute_contents, name)
         return item
 
     def _read(self, source: int, step: Step, key: Any, name: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import itertools
 import types
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -17,7 +16,8 @@ from coopmat.errors import KernelError
 from coopmat.ir import Expr
 from coopmat.language import manual, source
 from coopmat.language.builtins import REPLACEMENTS, is_run_time, kernel_print
-from coopmat.language.captures import cell_of, global_of, is_library
+from coopmat.language.captures import Captures, is_library
+from coopmat.language.context import Trace
 from coopmat.language.expressions import defined
 from coopmat.language.flow import Exit
 from coopmat.language.fragment import cast
@@ -25,15 +25,11 @@ from coopmat.language.frames import RESULT, RETURNED, UNSET, Frame
 from coopmat.language.inspecting import kernel_breakpoint
 from coopmat.language.source import FunctionNode
 from coopmat.language.statements import Executor, assigned_names
+from coopmat.language.untraced import Untraced, is_kernel_code
 
 MAX_CALL_DEPTH = 32
 MAX_CALLS = 100_000  # a call costs many statements' time, so `MAX_STEPS` would come too late
 
-# Python's own functions that call a function which they are given.
-_HIGHER_ORDER = {
-    *map(id, (map, filter, sorted, min, max, functools.reduce, itertools.accumulate)),
-    *map(id, (itertools.starmap, itertools.takewhile, itertools.dropwhile, itertools.groupby)),
-}
 _PLAIN_PYTHON_ONLY = (
     *(ast.Try, ast.With, ast.Yield, ast.YieldFrom, ast.Import, ast.ImportFrom),
     *(ast.ClassDef, ast.Match, ast.Global, ast.Nonlocal, ast.Delete),
@@ -55,7 +51,10 @@ class InnerFunction:
 
 
 class Interpreter(Executor):
-    _calls = 0
+    def __init__(self, builder: Trace, captures: Captures) -> None:
+        super().__init__(builder, captures)
+        self._untraced = Untraced(captures, self.call)
+        self._calls = 0
 
     def define(self, node: FunctionNode) -> InnerFunction:
         given = node.args
@@ -70,7 +69,7 @@ class Interpreter(Executor):
             return kernel_print(*args, **kwargs)
         if function is breakpoint:
             return kernel_breakpoint(self.frames[-1].names)
-        if kind is types.FunctionType and _is_kernel_code(function):
+        if kind is types.FunctionType and is_kernel_code(function):
             return self._call_source(function, args, kwargs)
         if kind is dtypes.DType:
             return cast(args[0], function, **kwargs)
@@ -88,13 +87,6 @@ class Interpreter(Executor):
             return self.call(read(function, getattr, "kernel_function"), *args, **kwargs)
         if not is_library(kind.__module__) and inspect.isfunction(kind.__call__):
             return self.call(read(function, getattr, "__call__"), *args, **kwargs)
-        if (function is getattr or function is hasattr) and len(args) > 1 and not kwargs:
-            return self._attribute(function, *args)
-        if id(function) in _HIGHER_ORDER or _is_sort(function):
-            args = tuple(map(self._traced, args))
-            kwargs = {name: self._traced(x) for name, x in kwargs.items()}
-        if function is not isinstance:
-            self._watch(args, kwargs)
         if is_run_time(args) and isinstance(function, Hashable):
             is_lookup = isinstance(getattr(function, "__self__", None), dict | set)
             if (is_lookup or function in (str, repr, format, hash)) and isinstance(args[0], Expr):
@@ -102,40 +94,19 @@ class Interpreter(Executor):
             if isinstance(function, type) and issubclass(function, np.generic):
                 return cast(args[0], dtypes.as_dtype(function))
             function = REPLACEMENTS.get(function, function)
-        return function(*args, **kwargs)
-
-    def _attribute(self, function: Any, owner: Any, name: str, *default: Any) -> Any:
-        if function is hasattr:
-            return self.captures.read(owner, hasattr, name)
-        if default and not self.captures.read(owner, hasattr, name):
-            return default[0]
-        return self.captures.read(owner, getattr, name)
-
-    def _traced(self, item: Any) -> Any:
-        """A user's function, in a form that is traced even if plain Python calls it."""
-        is_code = type(item) in (types.FunctionType, types.MethodType) and _is_kernel_code(item)
-        if not (is_code or type(item) is functools.partial):
-            return item
-        return functools.wraps(item, updated=())(functools.partial(self.call, item))
-
-    def _watch(self, args: Any, kwargs: Any) -> None:
-        for item in (*args, *kwargs.values()):
-            self.captures.watch(item)
+        if kind is InnerFunction:
+            return function(*args, **kwargs)
+        return self._untraced.call_library(function, args, kwargs)
 
     def _call_source(self, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
         read, node = self.captures.read, source.syntax_tree(function.__code__)
-        defaults, keywords = (
-            read(function, getattr, x) for x in ("__defaults__", "__kwdefaults__")
-        )
         if node is None or (
             _needs_plain_python(node) and not is_run_time([*args, *kwargs.values()])
         ):
-            plain = self._with_captures(function)
-            plain.__defaults__, plain.__kwdefaults__ = defaults, keywords
-            self._watch(args, kwargs)
-            return plain(
-                *map(self._traced, args), **{k: self._traced(x) for k, x in kwargs.items()}
-            )
+            return self._untraced.call_helper(function, args, kwargs)
+        defaults, keywords = (
+            read(function, getattr, x) for x in ("__defaults__", "__kwdefaults__")
+        )
         given = node.args
         if len(given.args) == len(args) and not (
             kwargs or given.posonlyargs or given.vararg or given.kwonlyargs or given.kwarg
@@ -143,18 +114,6 @@ class Interpreter(Executor):
             return self.enter(function, node, {p.arg: x for p, x in zip(given.args, args)})
         signature = _signature(node, defaults or (), keywords or {})
         return self.enter(function, node, _bind(signature, args, kwargs))
-
-    def _with_captures(self, function: types.FunctionType) -> types.FunctionType:
-        """A copy to run as plain Python, which sees its surroundings as a kernel would."""
-        code = function.__code__
-
-        def seen(step: Any, key: Any, name: str) -> Any:
-            return self._traced(self.captures.watch(self.captures.read(function, step, key, name)))
-
-        used = source.global_names(code) & function.__globals__.keys()
-        names = function.__globals__ | {name: seen(global_of, name, name) for name in sorted(used)}
-        cells = [types.CellType(seen(cell_of, i, name)) for i, name in enumerate(code.co_freevars)]
-        return types.FunctionType(code, names, closure=tuple(cells))
 
     def enter(
         self,
@@ -193,15 +152,6 @@ class Interpreter(Executor):
         if isinstance(frame.names[RETURNED], Expr) and may_fall_off and result is not None:
             raise KernelError(f"{name} returns a value on some run-time paths and none on others")
         return None if result is UNSET else defined(result, f"the result of {name}")
-
-
-def _is_sort(function: Any) -> bool:
-    return type(function) is types.BuiltinMethodType and function.__qualname__ == "list.sort"
-
-
-def _is_kernel_code(function: Any) -> bool:
-    module = function.__module__ or ""
-    return module.startswith("coopmat.ops") or not is_library(module)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,6 +18,7 @@ from coopmat.ir import Expr
 from coopmat.ir.opcodes import Opcode
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment, combine
+from coopmat.language.scalars import real
 from coopmat.language.without_f64 import LN2_HEAD, LN2_TAIL, logarithm_times, quarter_turns
 
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)  # in parts
@@ -34,11 +35,6 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*operands)
 
     return lifted
-
-
-def _real(x: Any) -> Expr:
-    b = current()
-    return b.expr(x, b.meet(x, 0.0))
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -95,13 +91,13 @@ def where(condition: Any, a: Any, b: Any) -> Expr:
 @_elementwise
 def isnan(x: Any) -> Expr:
     """Whether `x` is NaN."""
-    return _real(x) != _real(x)
+    return real(x) != real(x)
 
 
 @_elementwise
 def isinf(x: Any) -> Expr:
     """Whether `x` is infinite, of either sign."""
-    return abs(_real(x)) == math.inf
+    return abs(real(x)) == math.inf
 
 
 @_elementwise
@@ -140,14 +136,14 @@ def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
 @_elementwise
 def exp(x: Any) -> Expr:
     """`e ** x`."""
-    m, n = _exp_parts(_real(x))
+    m, n = _exp_parts(real(x))
     return _scaled(m + 1, n)
 
 
 @_elementwise
 def exp2(x: Any) -> Expr:
     """`2 ** x`."""
-    x = _clamped(_real(x), 1)
+    x = _clamped(real(x), 1)
     return _scaled(_expm1_near_zero((x - rint(x)) * math.log(2)) + 1, rint(x))
 
 
@@ -191,13 +187,13 @@ def _logarithm(x: Expr, finish: Callable[[Expr, Expr], Any]) -> Any:
 @_elementwise
 def log(x: Any) -> Any:
     """The natural logarithm."""
-    return _logarithm(_real(x), lambda n, ln_m: fma(n, LN2_HEAD, fma(n, LN2_TAIL, ln_m)))
+    return _logarithm(real(x), lambda n, ln_m: fma(n, LN2_HEAD, fma(n, LN2_TAIL, ln_m)))
 
 
 @_elementwise
 def log2(x: Any) -> Any:
     """The logarithm to base 2."""
-    return _logarithm(_real(x), lambda n, ln_m: fma(ln_m, 1 / math.log(2), n))
+    return _logarithm(real(x), lambda n, ln_m: fma(ln_m, 1 / math.log(2), n))
 
 
 def _power(size: Expr, power: Expr) -> Any:
@@ -221,9 +217,9 @@ def pow(x: Any, y: Any) -> Any:
         return result if y >= 0 else 1 / result
     dtype = b.meet(x, y, 0.0)
     # The logarithm's error grows with the power.
-    real, bits = (dtype, i32) if f64 in b.target.missing_types else (f64, i64)
-    base, power = b.expr(x, real), b.expr(y, real)
-    size = where((abs(base) == 1) | (power == 0), 1.0, _power(abs(base), power)).to(real)
+    wide, bits = (dtype, i32) if f64 in b.target.missing_types else (f64, i64)
+    base, power = b.expr(x, wide), b.expr(y, wide)
+    size = where((abs(base) == 1) | (power == 0), 1.0, _power(abs(base), power)).to(wide)
     whole = trunc(power) == power
     odd = whole & (trunc(power / 2) != power / 2)
     signed = where(odd & (base.bitcast(bits) < 0), -size, size)
@@ -233,7 +229,7 @@ def pow(x: Any, y: Any) -> Any:
 @_elementwise
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
-    x = _real(x)
+    x = real(x)
     m, n = _exp_parts(-2 * abs(x))
     power = _scaled(x.builder.expr(1.0, x.dtype), n)
     less_one = fma(m, power, power - 1)  # exp(-2|x|) - 1, without cancellation near zero
@@ -244,7 +240,7 @@ def tanh(x: Any) -> Any:
 @_elementwise
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`, without overflow."""
-    x = _real(x)
+    x = real(x)
     small = exp(-abs(x))
     return where(x < 0, small, 1.0) / (1 + small)
 
@@ -290,7 +286,7 @@ def _erfc_of_size(x: Expr) -> Any:
 @_elementwise
 def erf(x: Any) -> Any:
     """The error function."""
-    x = _real(x)
+    x = real(x)
     factor = 2 / math.sqrt(math.pi)
     series = [factor * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in _terms(x, 9, 17)]
     far = 1 - _erfc_of_size(x)
@@ -300,7 +296,7 @@ def erf(x: Any) -> Any:
 @_elementwise
 def gelu(x: Any) -> Any:
     """`x` times the normal distribution function of `x`: the exact form, not the tanh one."""
-    x = _real(x)
+    x = real(x)
     tail = 0.5 * _erfc_of_size(x * math.sqrt(0.5))
     share = where(x < 0, tail, 1 - tail)
     if x.dtype is f64:  # the fit is at its worst near zero, where erf has a series
@@ -329,10 +325,10 @@ def _sine(x: Expr, more_turns: int) -> Any:
 @_elementwise
 def sin(x: Any) -> Any:
     """The sine. It is NaN past `2**40` radians."""
-    return _sine(_real(x), 0)
+    return _sine(real(x), 0)
 
 
 @_elementwise
 def cos(x: Any) -> Any:
     """The cosine. It is NaN past `2**40` radians."""
-    return _sine(_real(x), 1)
+    return _sine(real(x), 1)

@@ -20,6 +20,12 @@ def convert(value: Any, dtype: DType, saturate: bool = False) -> Expr:
     return _saturated(b.expr(value), dtype)
 
 
+def real(value: Any) -> Expr:
+    """As the float that arithmetic on it is done in."""
+    b = current()
+    return b.expr(value, b.meet(value, 0.0))
+
+
 def _saturated(value: Expr, dtype: DType) -> Expr:
     b = value.builder
     if value.dtype.is_float and dtype.is_float:  # even a wider type has an infinity to keep out of

@@ -223,3 +223,32 @@ def test_an_object_that_a_kernel_has_read_is_not_kept():
     gc.collect()
 
     assert alive() is None
+
+
+def test_a_setting_that_plain_python_reads_from_a_module_is_watched():
+    config = types.ModuleType("config")
+
+    def setting(_):
+        with contextlib.suppress(AttributeError):
+            return config.size
+
+    assert [run(applies, setting, 0) for config.size in (1, 2)] == [1, 2]
+
+
+def test_an_epilogue_object_may_change_what_it_does_not_read():
+    class Layer:
+        steps = 0
+
+        def __call__(self, x):
+            return x + 1
+
+    @cm.kernel
+    def finish(out: cm.Tensor, layer: cm.Const):
+        if layer is not None:
+            cm.store(out, cm.Fragment.load(cm.Role.ACC, cm.Shape(1, 1, 1), out), layer)
+
+    out, layer = cm.TensorSpec((1, 1), cm.f32), Layer()
+    first = finish.compile(out, layer, target="generic")
+    layer.steps = 1
+
+    assert finish.compile(out, layer, target="generic") is first
