@@ -15,8 +15,8 @@ from coopmat.dtypes import DType, bf16, boolean, f16, f32, i32, i64
 from coopmat.errors import ArgumentError
 from coopmat.ops import results
 from coopmat.ops.attention_plan import Plan
-from coopmat.ops.call import Call, Setting, Sizes
-from coopmat.ops.matmul_shapes import broadcast
+from coopmat.ops.call import Call, Setting
+from coopmat.ops.matmul_shapes import Sizes, broadcast
 from coopmat.runtime import keys
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled

@@ -14,12 +14,12 @@ from coopmat import plugin
 from coopmat.capability import AttentionProblem, Schedule, Target
 from coopmat.capability.schedule import MOST_SPLITS
 from coopmat.dtypes import f32
-from coopmat.language.signature import NARROW_LIMIT
 from coopmat.layout import Role, Shape, cdiv
 from coopmat.ops import attention_kernels as kernels
 from coopmat.ops.call import Setting
 from coopmat.ops.matmul_plan import is_aligned
 from coopmat.ops.matmul_shapes import broadcast
+from coopmat.runtime.arguments import most_blocks
 from coopmat.runtime.array import Array
 from coopmat.runtime.step import Step
 
@@ -73,11 +73,11 @@ class Plan:
         names = "q", "k", "v", "out", "lse", "mask", "bias", "kv_lengths"
         q, k, v, out, lse, *others = list[Any](map(self.arrays.get, names))
         if self.shares == 1:
-            parts = [None if x is None else _with_leading_axis(x) for x in (out, lse)]
+            parts = [None if x is None else x.stacked() for x in (out, lse)]
         else:
             shapes = (self.shares, *out.shape), (self.shares, *out.shape[:3])
             parts = [self.setting.scratch(shape, f32) for shape in shapes]
-        most = min(target.max_grid[0], NARROW_LIMIT - 1)
+        most = most_blocks(target)
         blocks = min(self.shares * problem.batch * cdiv(problem.queries, chosen.tile.m), most)
         arguments = q, k, v, *parts, *others, np.float32(self.scale), self.form
         steps = [kernels.attend.step(arguments, {}, target, blocks, chosen.warps, chosen.stages)]
@@ -85,10 +85,6 @@ class Plan:
             rows = min(math.prod(out.shape[:3]), most)
             steps.append(kernels.merge.step((*parts, out, lse), {}, target, rows))
         return steps
-
-
-def _with_leading_axis(array: Array) -> Array:
-    return array.viewed((1, *array.shape), (0, *array.strides))
 
 
 def _as_the_kernel_sees(given: Mapping[str, Array], causal: str | None) -> dict[str, Array]:

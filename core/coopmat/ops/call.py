@@ -11,6 +11,7 @@ from coopmat import plugin
 from coopmat.capability import Schedule, Target
 from coopmat.dtypes import DType
 from coopmat.ops import kernels, results
+from coopmat.ops.matmul_shapes import Sizes
 from coopmat.runtime import devices
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
@@ -18,8 +19,6 @@ from coopmat.runtime.device import Device
 from coopmat.runtime.shortcut import Shortcut, Shortcuts, Writer, introduce
 from coopmat.runtime.step import Step
 from coopmat.runtime.variant import require_writable
-
-Sizes = tuple[int, ...]
 
 
 class Setting(NamedTuple):

@@ -12,8 +12,8 @@ from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.fragment import arity
 from coopmat.ops import matmul_plan, quant_matmul, results
-from coopmat.ops.call import Call, Setting, Sizes
-from coopmat.ops.matmul_shapes import result_shape
+from coopmat.ops.call import Call, Setting
+from coopmat.ops.matmul_shapes import Sizes, result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
 from coopmat.ops.quantized import Quantized
 from coopmat.ops.realign import realigned

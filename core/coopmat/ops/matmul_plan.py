@@ -12,12 +12,13 @@ from coopmat.capability import MatmulProblem, Schedule, Target
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.loops import tile_count
-from coopmat.language.signature import ALIGNMENT, NARROW_LIMIT
+from coopmat.language.signature import ALIGNMENT
 from coopmat.layout import Shape, cdiv
 from coopmat.ops import epilogues, kernels
-from coopmat.ops.call import Setting, Sizes
-from coopmat.ops.matmul_shapes import Views, kernel_views
+from coopmat.ops.call import Setting
+from coopmat.ops.matmul_shapes import Sizes, Views, kernel_views
 from coopmat.ops.matmul_types import Types
+from coopmat.runtime.arguments import most_blocks
 from coopmat.runtime.array import Array
 from coopmat.runtime.kernel import Kernel
 from coopmat.runtime.step import Step
@@ -129,7 +130,7 @@ class Plan:
         self, kernel: Kernel, arguments: dict[str, Any], warps: int, stages: int | None, grid: Any
     ) -> Step:
         blocks = tile_count(arguments["out"].shape, arguments["tile"])
-        grid = grid or min(blocks, self.target.max_grid[0], NARROW_LIMIT - 1)
+        grid = grid or min(blocks, most_blocks(self.target))
         step = kernel.step((), arguments, self.target, grid, warps, stages)
         if blocks and 0 in step.grid:
             raise ArgumentError(f"the schedule's grid {grid} has no block to write the result")

@@ -70,7 +70,7 @@ def unswizzled(given: Any, tiled: Array, shape: tuple[int, ...]) -> Any:
 
 
 def with_rows(array: Array) -> Array:
-    return array if array.ndim > 1 else array.viewed((1, *array.shape), (0, *array.strides))
+    return array if array.ndim > 1 else array.stacked()
 
 
 def multiplier(name: str, form: Format, scale: Any, divisor: Any) -> float | None:

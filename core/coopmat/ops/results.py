@@ -108,7 +108,7 @@ def copy(source: Array, out: Array, device: Device, stream: Any) -> None:
         note_written(out)
         np.copyto(out.numpy() if out.original is None else out.original, source.numpy())
     else:
-        copying(source[None], out[None], device.target).run(device, stream)
+        copying(source.stacked(), out.stacked(), device.target).run(device, stream)
 
 
 def copying(source: Array, out: Array, target: Target) -> Step:

@@ -83,6 +83,11 @@ def grid_of(grid: Any, target: Target) -> Grid:
     return x, y, z
 
 
+def most_blocks(target: Target) -> int:
+    """The largest grid of one axis."""
+    return min(target.max_grid[0], NARROW_LIMIT - 1)
+
+
 def is_fixed(grid: Any) -> bool:
     """Whether a grid can be part of a key. A tensor could change in place, and keep its hash."""
     return all(isinstance(n, NUMBERS) for n in (grid if isinstance(grid, tuple) else (grid,)))

@@ -206,6 +206,10 @@ class Array:
             self.packed, self.library,
         )  # fmt: skip
 
+    def stacked(self) -> Array:
+        """`self[None]`, without the cost of indexing."""
+        return self.viewed((1, *self.shape), (0, *self.strides))
+
     def kept_owner(self) -> Any:
         """An `owner` for an array that outlives the call which it was given to."""
         return self.library.keep(self.owner) if self.library else self.owner

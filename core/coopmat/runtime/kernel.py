@@ -67,9 +67,8 @@ class Kernel:
             found = _ANNOTATION.search(str(parameter.annotation))
             self._annotations[name] = found and (found[1] or found[2])
         kinds = {parameter.kind for parameter in self._signature.parameters.values()}
-        self._is_plain = kinds <= {
-            inspect.Parameter.POSITIONAL_OR_KEYWORD
-        }  # so `bind` can be spared
+        # If so, most calls need no `bind`.
+        self._is_plain = kinds <= {inspect.Parameter.POSITIONAL_OR_KEYWORD}
         self._shortcuts = Shortcuts()
         self._key_readers: dict[Any, Callable[..., Any]] = {}
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}
