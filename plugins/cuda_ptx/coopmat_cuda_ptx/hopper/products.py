@@ -190,18 +190,21 @@ class Multiplier:
             for col, spec in self.product.parts.items():
                 yield band, col, spec
 
-    def _pairs(self, band: int, first: int, count: int) -> list[Pair]:
-        """An instruction's accumulator, in the order of its registers.
+    def _runs(self, band: int) -> list[tuple[int, int]]:
+        """An instruction's two runs of 8 rows in each warp: the top of an atom, and which half.
 
-        It gives each warp two runs of 8 rows, and a descriptor spaces a warpgroup's eight runs
-        evenly. So where a warp holds 32 rows, one instruction takes its runs 0 and 2, and the
-        other 1 and 3. From registers, A has no such rule.
+        A descriptor spaces a warpgroup's eight runs evenly. So where a warp holds 32 rows, one
+        instruction takes its runs 0 and 2, and the other 1 and 3. An A in registers does the same:
+        ptxas serialises instructions that group one accumulator's registers in two ways.
         """
-        runs = (band, band + self.spread) if self.product.a else (2 * band, 2 * band + 1)
+        return [(run // 2 * WARP_ROWS, run % 2) for run in (band, band + self.spread)]
+
+    def _pairs(self, band: int, first: int, count: int) -> list[Pair]:
+        """An instruction's accumulator, in the order of its registers."""
         return [
-            (self.acc.atoms[run // 2 * WARP_ROWS, col], run % 2 * 2)
+            (self.acc.atoms[top, col], 2 * half)
             for col in range(first, first + count, 8)
-            for run in runs
+            for top, half in self._runs(band)
         ]
 
     def _instruction(
@@ -212,16 +215,20 @@ class Multiplier:
         if left:
             top = self.warp // rows.WARPS * (rows.ROWS * self.spread) + 8 * band
             given.append(self._descriptor(left, top, k, self.spread))
-        else:  # the variable itself: ptxas would keep a copy of its value as a copy
-            held.append(self.left[WARP_ROWS * band, k])
-        changed = {variable: None for variable, _ in pairs}
-        fields = {variable: 3 + i for i, variable in enumerate(changed)}
-        acc = ", ".join(f"{{{fields[x]}[{at + i}]}}" for x, at in pairs for i in (0, 1))
+        else:  # the variables themselves: ptxas would keep a copy of their value as a copy
+            held = [(self.left[y, k], half + i) for i in (0, 2) for y, half in self._runs(band)]
+        reads, changes = (list(dict.fromkeys(x for x, _ in some)) for some in (held, pairs))
+        fields = {variable: len(given) + i for i, variable in enumerate(reads + changes)}
+
+        def vector(registers: list[tuple[ir.Variable, int]]) -> str:
+            return "{{" + ", ".join(f"{{{fields[x]}[{at}]}}" for x, at in registers) + "}}"
+
+        acc = vector([(x, at + i) for x, at in pairs for i in (0, 1)])
         # Floats take a sign for A and B, and 16-bit ones in shared memory say if they are turned.
         flags = [1, 1] * spec.acc.is_float
         flags += [int(not x.along_k) for x in (left, right) if x and spec.a.bits == 16]
-        parts = "{{" + acc + "}}", "{2}" if left else ptx.vector(2, 1), "{0}, {1}", *map(str, flags)
-        ptx.do(b, f"{spec.instruction} {', '.join(parts)}", *given, reads=held, changes=[*changed])
+        parts = acc, "{2}" if left else vector(held), "{0}, {1}", *map(str, flags)
+        ptx.do(b, f"{spec.instruction} {', '.join(parts)}", *given, reads=reads, changes=changes)
 
     def _descriptor(self, staged: Staged, first: ir.Expr, k: int, spread: int = 1) -> ir.Expr:
         b, panels, depth = self.b, staged.panels, self.b.expr(k, cm.i32)

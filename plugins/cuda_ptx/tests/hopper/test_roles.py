@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import coopmat as cm
 from coopmat import Fragment, Role, Shape, testing
 
-from .kernels import EMULATOR, gemm, run
+from .kernels import EMULATOR, from_fragment, gemm, run
 
 TILE = Shape(64, 32, 32)
 
@@ -124,18 +124,6 @@ def test_the_producer_follows_loops_jumps_and_returns():
 
     assert "with wgmma" in run(in_pieces, a, b, out, 1, warps=4, stages=2)
     testing.assert_matmul_equal(out, a[:, kept], b[kept])
-
-
-@cm.kernel
-def from_fragment(
-    a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, tile: cm.Const, dtype: cm.Const, steady: cm.Const
-):
-    acc, rows, k = Fragment.full(Role.ACC, tile, 0, out.dtype), Fragment.load(Role.A, tile, a), 0
-    for a_tile, b_tile in cm.pipeline(a, b, tile=tile):
-        cm.block_mma(rows if steady else Fragment.load(Role.A, tile, a[:, k:]), b_tile, acc, dtype)
-        cm.block_mma(a_tile, b_tile, acc, dtype)
-        k += tile.k
-    cm.store(out, acc)
 
 
 @pytest.mark.parametrize("steady", [False, True], ids=["in registers", "parked"])
