@@ -1,7 +1,8 @@
-"""One small exact product, which a device must get right before this path is used on it.
+"""Small exact products, which a device must get right before this path is used on it.
 
-It has what the library's kernels have: a ring that wraps around, a pair of blocks that share a
-tile, operands that lie both ways, ragged edges, traded registers and a store by TMA.
+They have what the library's kernels have: a ring that wraps around, blocks alone and in a pair that
+shares a tile, operands that lie both ways, an A from registers, ragged edges, traded registers and
+a store by TMA.
 """
 
 from __future__ import annotations
@@ -12,22 +13,29 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import coopmat as cm
 from coopmat_cuda_ptx.hopper.ring import WAIT
 
 PATIENCE = 1 << 22  # tries of a barrier by one thread, in all: about a tenth of a second
 
-_M, _N, _K = 240, 144, 144
+_M, _N, _K = 256, 144, 144
+_PAIRED_ROWS = 240  # the rest go to a launch without a cluster
 _TILE = cm.Shape(128, 128, 64)
 
 
 @cm.kernel
-def first_use(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor) -> None:
+def first_use(a: cm.Tensor, b: cm.Tensor, c: cm.Tensor, d: cm.Tensor, out: cm.Tensor) -> None:
+    """`out = a @ b + 2 * c @ d`."""
     for i, j in cm.tiles(out.shape, _TILE):
-        acc = cm.Fragment.full(cm.Role.ACC, _TILE, 0, cm.f32)
+        acc, k = cm.Fragment.full(cm.Role.ACC, _TILE, 0, cm.f32), 0
         for a_tile, b_tile in cm.pipeline(a[i:, :], b[:, j:], tile=_TILE):
             cm.block_mma(a_tile, b_tile, acc)
+        for c_tile, d_tile in cm.pipeline(c[i:, :], d[:, j:], tile=_TILE):
+            cm.block_mma(c_tile, d_tile, acc)
+            cm.block_mma(cm.Fragment.load(cm.Role.A, _TILE, c[i:, k:]), d_tile, acc)
+            k += _TILE.k
         cm.store(out[i:, j:], acc)
 
 
@@ -63,17 +71,22 @@ def failure(
     mirrored: Callable[[Any], contextlib.AbstractContextManager[int]],
 ) -> str | None:
     """What went wrong, if anything. `mirrored` lends a copy of an array in the device's memory."""
-    shapes = (_M, _K), (_K, _N), (_M, _N)
+    shapes = (_M, _K), (_K, _N), (_K, _M), (_N, _K), (_M, _N)
     starts = np.cumsum([0, *(rows * cols for rows, cols in shapes)]).tolist()
-    cells = np.random.default_rng(0).integers(-3, 4, starts[-1]).astype(np.float16)
-    a, b, out = (cells[i:j].reshape(shape) for i, j, shape in zip(starts, starts[1:], shapes))
-    expected = a.astype(np.float32) @ b.astype(np.float32)  # all below 2048, so exact in f16
+    cells = np.random.default_rng(0).integers(-2, 3, starts[-1]).astype(np.float16)
+    a, b, c, d, out = (cells[i:j].reshape(x) for i, j, x in zip(starts, starts[1:], shapes))
+    c, d = c.T, d.T
+    expected = a.astype(np.float32) @ b + 2 * c.astype(np.float32) @ d  # below 2048: exact in f16
     out[:] = np.nan
     with mirrored(cells) as address:
-        arrays = [
-            cm.Array(address + 2 * start, shape, (shape[1], 1), cm.f16, None, device, on_host=False)
-            for start, shape in zip(starts, shapes)
-        ]
-        first_use.launch(*arrays, grid=2, warps=8, stages=2, device=device, stream=stream)
+
+        def there(view: NDArray[Any]) -> cm.Array:
+            at = address + view.ctypes.data - cells.ctypes.data
+            strides = tuple(stride // view.itemsize for stride in view.strides)
+            return cm.Array(at, view.shape, strides, cm.f16, None, device, on_host=False)
+
+        for rows, grid in ((slice(_PAIRED_ROWS), 2), (slice(_PAIRED_ROWS, _M), 1)):
+            arrays = map(there, (a[rows], b, c[rows], d, out[rows]))
+            first_use.launch(*arrays, grid=grid, warps=8, stages=2, device=device, stream=stream)
     wrong = int((out != expected).sum())
     return f"{wrong:,} of {out.size:,} cells of a small product were wrong" if wrong else None

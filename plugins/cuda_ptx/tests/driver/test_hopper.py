@@ -1,5 +1,6 @@
 """The stand-in's H100: the first use's check, tensor maps, clusters and falling back."""
 
+import re
 import warnings
 
 import numpy as np
@@ -16,6 +17,7 @@ from coopmat_cuda_ptx.hopper.launch import TensorMap
 from .tools import call, integers, primary_context, product
 
 A, B = integers(128, 64), integers(64, 64)
+FIRST_USE = [("cm_first_use", True, 2), ("cm_first_use", True, 1)]
 through_bindings = pytest.mark.parametrize("device", ["cuda:1"], indirect=True)
 
 
@@ -40,7 +42,7 @@ def test_the_first_use_is_checked_once_and_warm_launches_encode_nothing(device, 
     cm.matmul(a, b, out=out)
 
     assert [name for name in stand_in.calls if "Ctx" not in name] == ["cuLaunchKernelEx"]
-    assert paths(stand_in) == [("cm_first_use", True, 2), *[("cm_matmul", True, 2)] * 4]
+    assert paths(stand_in) == [*FIRST_USE, *[("cm_matmul", True, 2)] * 4]
     assert_array_equal(out.numpy(), product(A, B))
 
 
@@ -57,6 +59,7 @@ def test_each_launch_has_the_maps_of_its_own_arrays(device, stand_in):
 
 FAULTS = {
     "a wrong product": ("1, 1, 0, 1;", "1, -1, 0, 1;", "cells of a small product were wrong"),
+    "a wrong A from registers": (r"(\}, %\w+, %\w+), 1, 1, 0;", r"\1, -1, 1, 0;", "were wrong"),
     "a barrier that never opens": ("\tmbarrier.arrive.shared::cluster", "// ", "cells of a small"),
     "a driver that cannot read it": (".version 8.0", ".version 9.9", "UNSUPPORTED_PTX_VERSION"),
     "too few registers": (".maxnreg 168", ".maxnreg 160", "fewer registers"),
@@ -67,7 +70,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_failed_check_warns_once_and_leaves_a_device_that_works(device, stand_in, fault):
     (old, new, cause), unused = FAULTS[fault], open_device(device.name)
-    stand_in.rewrite = lambda text: text.replace(old, new)
+    stand_in.rewrite = lambda text: re.sub(old, new, text)
 
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         patch.setattr(check, "PATIENCE", 200)
@@ -100,7 +103,7 @@ def test_a_first_use_inside_a_capture_is_checked_beside_it(device, stand_in):
         call(cu.cuStreamDestroy, stream)
 
     assert not stand_in.refusals
-    assert paths(stand_in) == [("cm_first_use", True, 2), ("cm_matmul", True, 2)]
+    assert paths(stand_in) == [*FIRST_USE, ("cm_matmul", True, 2)]
 
 
 @through_bindings

@@ -6,6 +6,8 @@ import coopmat as cm
 from coopmat_cuda_ptx import ptxas
 from coopmat_cuda_ptx.hopper import check, schedules
 
+from .kernels import from_fragment
+
 slow = pytest.mark.slow
 
 # For each tile, a result that is given it.
@@ -49,14 +51,23 @@ def test_attention_is_tuned():
 
 
 def test_the_check_of_a_first_use_assembles_with_no_endless_wait():
-    a = cm.TensorSpec((240, 144), cm.f16)
-    compiled = check.first_use.compile(a, a, a, warps=8, stages=2, target="sm_90a")
+    a, c = (cm.TensorSpec((144, 144), cm.f16, strides) for strides in ((144, 1), (1, 144)))
+    compiled = check.first_use.compile(a, a, c, c, a, warps=8, stages=2, target="sm_90a")
 
     source = check.impatient(compiled.source)
 
     assert "try_wait" in compiled.source and "try_wait" not in source
     report = ptxas.assemble(source, "sm_90a").report
-    assert (report.warnings, report.registers) == ([], 168)
+    assert (report.warnings, report.spills, report.registers) == ([], 0, 168)
+
+
+@pytest.mark.parametrize("dtype", [cm.bf16, cm.tf32, cm.i8], ids=str)
+def test_an_accumulator_fed_from_registers_and_from_a_tile_is_not_serialised(dtype):
+    stored, tile = cm.f32 if dtype is cm.tf32 else dtype, cm.Shape(128, 16, 64 // dtype.itemsize)
+    a, b = cm.TensorSpec((128, 128), stored), cm.TensorSpec((128, 16), stored, (1, 128))
+    out = cm.TensorSpec((128, 16), cm.i32 if dtype.is_integer else cm.f32)
+
+    checked(from_fragment.compile(a, b, out, tile, dtype, False, warps=4, target="sm_90a"))
 
 
 def test_the_sizes_below_reach_every_tile():
