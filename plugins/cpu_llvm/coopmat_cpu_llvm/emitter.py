@@ -23,6 +23,7 @@ HEADER = ("error", "grid0", "grid1", "grid2")
 _FORMATS = {cm.f64: "%.9g", cm.i64: "%lld", cm.u64: "%llu"}
 _FINISHED = -1
 _FRAME_ALIGN = 64
+_BYTES_AHEAD = 1024
 _PERMUTES = {
     "<8 x float>": "avx2.permps",
     "<16 x float>": "avx512.permvar.sf.512",
@@ -214,15 +215,31 @@ class _Emitter(LlvmEmitter):
         name = {"thread_id": "thread", "block_id": f"block{op.axis}", "grid_size": f"grid{op.axis}"}
         self.set(op.out, Typed("i64", f"%{name[op.coordinate]}"))
 
+    def emit_load(self, op: ops.Load) -> None:
+        self._fetch_past(op)
+        super().emit_load(op)
+
+    def emit_store(self, op: ops.Store) -> None:
+        self._fetch_past(op)
+        super().emit_store(op)
+
+    def _fetch_past(self, op: ops.Load | ops.Store) -> None:
+        """A stream of masked accesses gets no help from Zen's own prefetcher."""
+        if op.count is not None and op.memory.space == "global":
+            at = self.pointer(op.memory, op.offset)
+            self._prefetch(self.f.let("ptr", f"getelementptr i8, {at}, i64 {_BYTES_AHEAD}"), 1)
+
+    def _prefetch(self, at: Typed, level: int) -> None:
+        read, keep, data = (Typed("i32", str(x)) for x in (0, 4 - level, 1))
+        self.f.call("void", "llvm.prefetch.p0", at, read, keep, data)
+
     def emit_intrinsic(self, op: ops.Intrinsic) -> None:
         f, args = self.f, [self.get(arg) for arg in op.args]
         kind = "".join(llvm_text.type_of(out.dtype, out.width) for out in op.outs)
         match op.name.split():
             case ["prefetch", level]:
                 assert isinstance(op.reads[0], ir.Memory)
-                read, keep, data = (Typed("i32", str(x)) for x in (0, 4 - int(level), 1))
-                at = self.pointer(op.reads[0], op.args[0])
-                f.call("void", "llvm.prefetch.p0", at, read, keep, data)
+                self._prefetch(self.pointer(op.reads[0], op.args[0]), int(level))
                 return
             case ["narrow", instruction]:
                 result = f.let(kind, f"{instruction} {args[0]}, {args[1].name}")

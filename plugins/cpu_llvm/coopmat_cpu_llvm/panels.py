@@ -174,10 +174,10 @@ class Panels:
         starts = range(0, vectors * width, width)
         a = self.packed_a if self.packs_a else self.lhs.view.shifted(top, 0)
 
-        def vector(word: ir.Scalar, col: int) -> ir.Expr:
+        def vector(word: ir.Scalar, col: int, masked: bool = True) -> ir.Expr:
             if self.packs_b:
                 return b.load(self.packed_b.memory, self._panel(left).at(word, col), width)
-            count = self.rhs.view.shape[0] - (left + col) if col == starts[-1] else None
+            count = self.rhs.view.shape[0] - (left + col) if masked and col == starts[-1] else None
             return self.rhs.run(b, left + col, b.expr(word), 0, width, count)
 
         if self.fetches_sums and vectors == self.vectors:
@@ -189,8 +189,8 @@ class Panels:
             for _ in rows
         ]
 
-        def step(word: ir.Expr) -> None:
-            ys = [vector(word, col) for col in starts]
+        def step(word: ir.Expr, masked: bool) -> None:
+            ys = [vector(word, col, masked) for col in starts]
             for row, totals in zip(rows, sums):
                 x = b.load(a.memory, a.at(row, word))
                 for total, y in zip(totals, ys):
@@ -199,11 +199,11 @@ class Panels:
         whole = b.expr(0)
         if self.shallow and self.tile.m == 1 and vectors == self.vectors:
             # With a load of its own for each row of B, the processor sees which way each goes.
-            whole = self.words & -_STREAMS
+            whole = b.select(left + self.cols <= self.sums.cols, self.words & -_STREAMS, 0)
             with b.loop(0, whole, _STREAMS) as first:
                 for stream in range(_STREAMS):
-                    step(first + stream)
+                    step(first + stream, masked=False)
         with b.loop(whole, self.words) as word:
-            step(word)
+            step(word, masked=True)
 
         self.sums.put(b, to, top, left, list(zip(rows, real, sums)))

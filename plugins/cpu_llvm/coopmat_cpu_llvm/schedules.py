@@ -29,7 +29,7 @@ def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) ->
     m, n, words = problem.m, problem.n, cm.cdiv(problem.k, group)
     width, (a_stride, b_stride) = processor.vector_bytes // problem.acc.itemsize, problem.k_strides
     # With very few columns, the product runs as its transpose.
-    if n <= THIN and m > 2 * n and words >= (4 * n if a_stride == 1 else 4):
+    if n <= THIN and m > 2 * n and words >= (4 if a_stride == 1 or group > 1 else 1.5) * n:
         tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, a_stride == 1, THIN)
         if tile.m <= THIN:
             return _shared_out(problem, cm.Shape(tile.n, tile.m, tile.k), words, width)
