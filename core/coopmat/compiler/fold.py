@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from coopmat.dtypes import DType, boolean, e8m0
-from coopmat.ir import Const, Expr, Operand, opcodes
+from coopmat.ir import Const, Expr, Operand, const, opcodes
 
 if TYPE_CHECKING:
     from coopmat.compiler.optimizer import Optimizer
@@ -35,14 +35,11 @@ def simplified(b: Optimizer, opcode: str, args: list[Expr], dtype: DType) -> Exp
     """Something cheaper that equals the op, or None. A constant operand comes last if it can."""
     x, y = args[0], args[-1]
     if opcode == "select":
-        return _select(b, *args)
+        return _select(*args)
     if opcode == "bitcast" and (inner := b.operands(x, "bitcast")):
         return inner[0].bitcast(dtype)
     if opcode == "convert":
-        inner = b.operands(x, "convert")
-        if inner and inner[0].dtype.is_narrow_float and inner[0].dtype is not dtype:
-            return None  # a narrow float is expanded into these very two steps
-        return inner[0].to(dtype) if inner and x.dtype.holds(inner[0].dtype) else None
+        return _convert(b, x, dtype)
     if x.dtype is boolean:
         return _logic(opcode, x, y)
     if x.dtype.is_float:
@@ -69,11 +66,29 @@ def _elements(args: tuple[Operand, ...], picks: tuple[int, ...]) -> list[tuple[O
     return [laid_out[pick] for pick in picks]
 
 
+def _wrapped(b: Optimizer, number: int, dtype: DType) -> Expr:
+    """A sum or difference of constants, which may have outgrown every type."""
+    return Expr(b, const(number, dtype))
+
+
 def _same(x: Expr, y: Expr) -> bool:
     return x.operand is y.operand or (x.constant is not None and x.operand == y.operand)
 
 
-def _select(b: Optimizer, condition: Expr, x: Expr, y: Expr) -> Expr | None:
+def _convert(b: Optimizer, x: Expr, dtype: DType) -> Expr | None:
+    """Skips a conversion that loses nothing, unless it decides how the next one behaves."""
+    (source,) = b.operands(x, "convert") or (None,)
+    if source is None or not x.dtype.holds(source.dtype):
+        return None
+    if source.dtype.is_narrow_float and source.dtype is not dtype:
+        return None  # a narrow float is expanded into these very two steps
+    if x.dtype.is_float and source.dtype.is_integer and dtype.is_integer:
+        # From a float it saturates, where from an integer it would wrap around.
+        return source.to(dtype) if dtype.holds(source.dtype) else None
+    return source.to(dtype)
+
+
+def _select(condition: Expr, x: Expr, y: Expr) -> Expr | None:
     if condition.constant is not None:
         return x if condition.constant else y
     return x if _same(x, y) else None
@@ -92,9 +107,9 @@ def _add(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
         return x
     (x_rest, x_constant), (y_rest, y_constant) = b.split(x), b.split(y)
     if y.constant is not None:
-        return x_rest + b.expr(x_constant + y_constant, x.dtype) if x_constant else None
+        return x_rest + _wrapped(b, x_constant + y_constant, x.dtype) if x_constant else None
     if x_constant or y_constant:
-        return (x_rest + y_rest) + b.expr(x_constant + y_constant, x.dtype)
+        return (x_rest + y_rest) + _wrapped(b, x_constant + y_constant, x.dtype)
     outer, inner = sorted((x, y), key=b.level)
     if b.level(outer) < b.level(inner) and (terms := b.operands(inner, "add")):
         steady, varying = sorted(terms, key=b.level)
@@ -105,12 +120,12 @@ def _add(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
 
 def _sub(b: Optimizer, x: Expr, y: Expr) -> Expr | None:
     if y.constant is not None:
-        return x + b.expr(-y.constant, x.dtype)
+        return x + _wrapped(b, -y.constant, x.dtype)
     if _same(x, y):
         return b.expr(0, x.dtype)
     (x_rest, x_constant), (y_rest, y_constant) = b.split(x), b.split(y)
     if x.constant is None and (x_constant or y_constant):
-        return (x_rest - y_rest) + b.expr(x_constant - y_constant, x.dtype)
+        return (x_rest - y_rest) + _wrapped(b, x_constant - y_constant, x.dtype)
     return None
 
 

@@ -3,6 +3,7 @@
 import operator
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -62,3 +63,33 @@ def test_a_random_integer_program_gives_numpys_result(device, numbers, steps):
     program.launch(data, out, numbers, steps, device=device)
 
     np.testing.assert_array_equal(out, values)
+
+
+@pytest.mark.parametrize(
+    ("source", "by", "dtype"),
+    [(np.int16, cm.f32, np.uint8), (np.int32, cm.f64, np.int8), (np.int16, cm.f32, np.uint32)],
+)
+def test_an_integer_that_passes_through_a_float_saturates(device, source, by, dtype):
+    @cm.kernel
+    def through(x: cm.Tensor, out: cm.Tensor):
+        for i in range(len(x)):
+            out[i] = cm.cast(cm.cast(x[i], by), out.dtype)
+
+    x, out = np.array([300, -200, 7], source), np.zeros(3, dtype)
+    through.launch(x, out, device=device)
+
+    assert out.tolist() == np.clip(x.tolist(), np.iinfo(dtype).min, np.iinfo(dtype).max).tolist()
+
+
+def test_constants_of_64_bits_wrap_around_as_they_are_joined(device):
+    @cm.kernel
+    def mix(x: cm.Tensor):
+        if cm.thread_id() == 0:
+            x[0] = x[0] - 0x9E3779B97F4A7C15
+            x[1] = x[1] + 0x9E3779B97F4A7C15 + 0xBF58476D1CE4E5B9
+
+    x = np.array([3, 5], np.uint64)
+    mix.launch(x, device=device)
+
+    expected = [3 - 0x9E3779B97F4A7C15, 5 + 0x9E3779B97F4A7C15 + 0xBF58476D1CE4E5B9]
+    assert x.tolist() == [n % 2**64 for n in expected]
