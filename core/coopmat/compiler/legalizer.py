@@ -22,7 +22,7 @@ class Legalizer(Optimizer):
     def __init__(self, target: Target, index: DType) -> None:
         super().__init__(index)
         self.target = target
-        self._swizzles: dict[int, Swizzle] = {}
+        self.swizzles: dict[int, Swizzle] = {}  # by memory
 
     def shared(
         self,
@@ -36,11 +36,8 @@ class Legalizer(Optimizer):
         align = 128 if swizzle else max(self.target.vector_bytes, 32)
         memory = Memory(self.new_id(), name, "shared", dtype, align, size, packed)
         if swizzle:
-            self._swizzles[memory.id] = swizzle
+            self.swizzles[memory.id] = swizzle
         return memory
-
-    def is_swizzled(self, memory: Memory) -> bool:
-        return memory.id in self._swizzles
 
     def unpacked(self, memory: Memory, offset: Expr) -> tuple[Memory, Expr]:
         """For packed memory, its bytes and the byte that holds an element. Else no change."""
@@ -56,7 +53,7 @@ class Legalizer(Optimizer):
 
     def physical(self, memory: Memory, offset: Expr) -> Expr:
         """`offset` after the memory's swizzle, for ops that are not written by load or store."""
-        swizzle = self._swizzles.get(memory.id)
+        swizzle = self.swizzles.get(memory.id)
         if swizzle is None:
             return offset
         # Whole periods pass through the swizzle, so they stay outside it: then accesses that
@@ -88,7 +85,7 @@ class Legalizer(Optimizer):
         itemsize = memory.dtype.itemsize
         width = max(self.target.vector_bytes // itemsize, 1)
         known = self.facts(offset).multiple_of
-        if swizzle := self._swizzles.get(memory.id):
+        if swizzle := self.swizzles.get(memory.id):
             width = min(width, swizzle.chunk, known)
         if "any_alignment" not in self.target.features:
             width = min(width, known, max(memory.align // itemsize, 1))

@@ -1,6 +1,6 @@
 """Lowering: one pass that replays a kernel through the optimising builder.
 
-Scalar ops are written again, simpler where they can be. Fragment and block ops go to the back
+Scalar ops are written again, by `replay`. Fragment and block ops go to the back
 end's hooks, or to core's defaults where those decline.
 """
 
@@ -13,16 +13,16 @@ from typing import Any
 
 from coopmat import ir
 from coopmat.capability import MmaSpec, Target
-from coopmat.compiler import blocks, fragments, lane_runs, lines, matrix_moves
+from coopmat.compiler import blocks, fragments, lane_runs, lines
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
 from coopmat.compiler.homes import Home, Registers
 from coopmat.compiler.legalizer import Legalizer
 from coopmat.compiler.placement import Placement
+from coopmat.compiler.replay import replay
 from coopmat.dtypes import DType
 from coopmat.errors import CoopmatError, UnsupportedError
 from coopmat.ir import Expr, Memory, Operand, Value, Window, ops, walk
-from coopmat.language.inspecting import printable
 from coopmat.layout import Layout, Role, Swizzle, Tiling, cdiv
 from coopmat.plugin import Backend
 
@@ -60,7 +60,7 @@ def lower(
         )
     if target.missing_types:
         _refuse_missing_types(result, target)
-    return Lowered(result, tuple(b.notes), b._swizzles)
+    return Lowered(result, tuple(b.notes), b.swizzles)
 
 
 def _refuse_missing_types(kernel: ir.Kernel, target: Target) -> None:
@@ -277,96 +277,10 @@ class Lowering(Legalizer):
         for op in region:
             self.location = op.location
             if op.traits.lowered:
-                self._lower_scalar(op)
+                replay(self, op)
             elif not (self._takes and self._takes(op)):
                 self._lower_matrix(op)
         self.location = outer
-
-    def _lower_scalar(self, op: ops.AnyOp) -> None:
-        get = self.get
-        match op:
-            case ops.Compute(out=out):
-                args = tuple(get(arg).operand for arg in op.args)
-                self.bind(out, self.compute(op.opcode, args, out.dtype, out.width, op.picks))
-            case ops.Position():
-                self.bind(op.out, self.position(op.coordinate, op.axis))
-            case ops.Read():
-                self.bind(op.out, self.read(self.get_storage(op.variable)))
-            case ops.Write():
-                self.write(self.get_storage(op.variable), get(op.value))
-            case ops.Load(out=out):
-                memory, count = self.get_storage(op.memory), get(op.count) if op.count else None
-                at, guard, fill = get(op.offset), get(op.guard), get(op.fill)
-                self.bind(out, self.load(memory, at, out.width, guard, fill, count))
-            case ops.Store():
-                memory, count = self.get_storage(op.memory), get(op.count) if op.count else None
-                self.store(memory, get(op.offset), get(op.value), get(op.guard), count)
-            case ops.Shuffle():
-                self.bind(op.out, self.shuffle(get(op.value), get(op.lane)))
-            case ops.LoadMatrix(out=out):
-                memory, matrices = self.get_storage(op.memory), out.width * out.dtype.itemsize // 4
-                rows = memory, get(op.offset), get(op.guard)
-                self.bind(out, matrix_moves.load_matrix(self, *rows, matrices, op.transposed))
-            case ops.StoreMatrix():
-                memory, at = self.get_storage(op.memory), get(op.offset)
-                matrix_moves.store_matrix(
-                    self, memory, at, get(op.value), get(op.guard), op.transposed
-                )
-            case ops.Barrier():
-                self.barrier(op.scope)
-            case ops.If():
-                self.branch(
-                    get(op.condition), lambda: self.lower(op.then), lambda: self.lower(op.otherwise)
-                )
-            case ops.For():
-                with self.loop(get(op.start), get(op.stop), get(op.step)) as index:
-                    self.bind(op.index, index)
-                    self.lower(op.body)
-            case ops.Loop():
-                with self.region(repeats=True) as body:
-                    self.lower(op.body)
-                self.emit(ops.Loop, tuple(body))
-            case ops.Assert() if get(op.condition).constant:
-                pass
-            case ops.CheckIndex() if not self.checks:
-                pass
-            case ops.Probe() if not self.checks:
-                self._print_probe(op)
-            case _:
-                self._copy(op)
-
-    def _print_probe(self, op: ops.Probe) -> None:
-        """Away from the simulator, a fragment is printed a cell at a time."""
-        parts: list[Any] = [self.get(x) if isinstance(x, Value | ir.Const) else x for x in op.parts]
-        if op.action == "print":
-            line = tuple(x for x in parts if not isinstance(x, int))
-            self.branch(self.lane_id == 0, lambda: self._print(line))
-        elif op.action == "cell" and isinstance(parts[0], int):
-            _, name, _, _, row, col, value = parts
-            self._print((f"{name}[", row, ", ", col, "] = ", value))
-        else:
-            hint = f"Launch with device='sim:{self.target}', or take it out."
-            raise UnsupportedError("only the simulator can stop at breakpoint()", hint=hint)
-
-    def _print(self, parts: Sequence[str | Expr]) -> None:
-        wide = (x if isinstance(x, str) else printable(x, self.target).operand for x in parts)
-        self.emit(ops.Print, tuple(wide))
-
-    def _copy(self, op: ops.AnyOp) -> None:
-        """Writes an op that lowering has no rule for, with its operands replaced."""
-
-        def replaced(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return tuple(map(replaced, item))
-            if isinstance(item, Memory | ir.Variable):
-                return self.get_storage(item)
-            return self.get(item).operand if isinstance(item, Value) else item
-
-        for result in walk.results(op):
-            assert isinstance(result, Value)
-            self.bind(result, Expr(self, self.value(result.dtype, result.width)))
-        names = [field.name for field in dataclasses.fields(op) if not field.kw_only]
-        self.emit(type(op), *(replaced(getattr(op, name)) for name in names))
 
     def _lower_matrix(self, op: ops.AnyOp) -> None:
         home, hook = self.home, self._hook

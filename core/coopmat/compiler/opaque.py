@@ -82,7 +82,7 @@ def _scratch(b: Lowering, layout: Layout) -> Iterator[Window]:
 def _is_direct(b: Lowering, layout: Layout, view: Window) -> Expr:
     rules, memory, axis = _rules(layout), view.memory, view.contiguous_axis
     same_cells = memory.dtype is rules.dtype and memory.packed == (rules.dtype.bits == 4)
-    if axis is None or axis not in rules.axes or not same_cells or b.is_swizzled(memory):
+    if axis is None or axis not in rules.axes or not same_cells or memory.id in b.swizzles:
         return b.expr(False)
     stride, bits = view.strides[1 - axis], rules.dtype.bits
     aligned = min(memory.align * 8, b.facts(view.offset).multiple_of * bits) >= rules.align * 8
