@@ -9,7 +9,9 @@ from coopmat.capability import MmaSpec
 from coopmat.compiler import lines, opaque
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.homes import Positions, Registers, warp_corner
+from coopmat.compiler.relayout import read_atoms as read_atoms
 from coopmat.compiler.relayout import relayout
+from coopmat.compiler.relayout import write_atoms as write_atoms
 from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms
 from coopmat.dtypes import f32
 from coopmat.ir import Expr, Variable, Window, ops
@@ -19,17 +21,6 @@ if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
 
 
-def read_atoms(b: Lowering, home: Registers, tiling: Tiling | None = None) -> Atoms:
-    """The value of each atom, as it would be in `tiling` if that is given."""
-    atoms = {corner: b.read(variable) for corner, variable in home.atoms.items()}
-    return relayout(b, home.fragment, atoms, home.tiling, tiling or home.tiling)
-
-
-def write_atoms(b: Lowering, home: Registers, atoms: Atoms) -> None:
-    for corner, variable in home.atoms.items():
-        b.write(variable, atoms[corner])
-
-
 def fill(b: Lowering, fragment: Registers, value: Expr) -> None:
     write_atoms(b, fragment, dict.fromkeys(fragment.atoms, value))
 
@@ -37,9 +28,8 @@ def fill(b: Lowering, fragment: Registers, value: Expr) -> None:
 def cast(b: Lowering, fragment: Registers, source: Registers) -> None:
     dtype = fragment.fragment.dtype
     atoms = read_atoms(b, source)
-    if (
-        dtype.itemsize < source.fragment.dtype.itemsize and not source.tiling.atom.opaque
-    ):  # fewer bytes to move
+    # Narrowing first leaves fewer bytes to move.
+    if dtype.itemsize < source.fragment.dtype.itemsize and not source.tiling.atom.opaque:
         atoms = {corner: atom.to(dtype) for corner, atom in atoms.items()}
     write_atoms(b, fragment, relayout(b, source.fragment, atoms, source.tiling, fragment.tiling))
 
@@ -60,7 +50,7 @@ def map_cells(
     ]
     last = b.expr(fragment.fragment.rows - 1), b.expr(fragment.fragment.cols - 1)
     atoms = apply(b, function, tiling, given, last)
-    write_atoms(b, fragment, relayout(b, fragment.fragment, atoms, tiling, fragment.tiling))
+    write_atoms(b, fragment, atoms, tiling)
 
 
 def apply(

@@ -10,8 +10,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from coopmat.capability import MmaSpec
-from coopmat.compiler.fragments import read_atoms
 from coopmat.compiler.homes import Home, Registers
+from coopmat.compiler.relayout import read_atoms
 from coopmat.ir import Fragment
 from coopmat.layout import Cell, Layout, Role, Tiling
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.homes import Home, Positions, Registers
-from coopmat.compiler.relayout import relayout
+from coopmat.compiler.relayout import read_atoms, write_atoms
 from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms
 from coopmat.dtypes import DType
 from coopmat.ir import Expr, Window
@@ -22,16 +22,6 @@ from coopmat.layout.linear import along
 
 if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
-
-
-def _read(b: Lowering, home: Registers, tiling: Tiling) -> Atoms:
-    atoms = {corner: b.read(variable) for corner, variable in home.atoms.items()}
-    return relayout(b, home.fragment, atoms, home.tiling, tiling)
-
-
-def _write(b: Lowering, home: Registers, atoms: Atoms, tiling: Tiling) -> None:
-    for corner, atom in relayout(b, home.fragment, atoms, tiling, home.tiling).items():
-        b.write(home.atoms[corner], atom)
 
 
 def _on_line(cell: Cell, axis: int) -> Cell:
@@ -49,7 +39,7 @@ def _exchange(b: Lowering, shape: Cell, dtype: DType, scope: str) -> Iterator[Wi
         b.barrier(scope)
 
 
-def stretched(b: Lowering, view: Window, shape: Cell) -> Window:
+def _stretched(b: Lowering, view: Window, shape: Cell) -> Window:
     """`view` with each axis of length 1 repeated to fill `shape`."""
     strides = [0 if n.constant == 1 else stride for n, stride in zip(view.shape, view.strides)]
     return Window.of(b, view.memory, shape, strides, view.offset, view.guard)
@@ -70,9 +60,9 @@ def broadcast(b: Lowering, line: Registers, tiling: Tiling, shape: Cell) -> Atom
     b.notes[f"broadcast of {line.fragment.name} through shared memory"] = None
     known, scope = line.tiling.revealed(), "warp" if tiling.warps == (1, 1) else "block"
     with _exchange(b, own, dtype, scope) as view:
-        store_atoms(b, known, view, _read(b, line, known))
+        store_atoms(b, known, view, read_atoms(b, line, known))
         b.barrier(scope)
-        return load_atoms(b, tiling, stretched(b, view, shape), b.expr(0, dtype))
+        return load_atoms(b, tiling, _stretched(b, view, shape), b.expr(0, dtype))
 
 
 def reduce(
@@ -88,7 +78,7 @@ def reduce(
     positions, cells = Positions(b, tiling), tiling.atom.element_cells
     # By the corner of the line's atom, and the cell within that.
     totals: dict[tuple[Cell, Cell | None], Expr] = {}
-    for corner, atom in _read(b, source, tiling).items():
+    for corner, atom in read_atoms(b, source, tiling).items():
         for cell in dict.fromkeys(filter(None, cells)):
             element, key = cells.index(cell), (_on_line(corner, axis), _on_line(cell, axis))
             inside = positions.of(corner, element)[axis] < length
@@ -105,7 +95,7 @@ def reduce(
     if line.warps[axis] > 1:
         b.notes[f"reduction of {source.fragment.name} through shared memory"] = None
         atoms = _across_warps(b, atoms, line, axis, function)
-    _write(b, fragment, atoms, line)
+    write_atoms(b, fragment, atoms, line)
 
 
 def _across_warps(
@@ -119,7 +109,7 @@ def _across_warps(
         b.barrier()
         for share in range(line.warps[axis]):
             one = view.shifted(*along(axis, share)).cut(*((shape[0], 1) if axis else (1, shape[1])))
-            part = load_atoms(b, line, stretched(b, one, shape), b.expr(0, dtype))
+            part = load_atoms(b, line, _stretched(b, one, shape), b.expr(0, dtype))
             atoms = {at: function.joined(atoms[at], x) if share else x for at, x in part.items()}
     return atoms
 
@@ -132,8 +122,8 @@ def transpose(b: Lowering, fragment: Home, source: Home, block_wide: bool) -> No
         and 1 in source.tiling.warps
     ):
         known = source.tiling.revealed()
-        atoms = {(col, row): atom for (row, col), atom in _read(b, source, known).items()}
-        _write(b, fragment, atoms, known.T)
+        atoms = {(col, row): atom for (row, col), atom in read_atoms(b, source, known).items()}
+        write_atoms(b, fragment, atoms, known.T)
         return
     shape, dtype = (source.fragment.rows, source.fragment.cols), source.fragment.dtype
     scope = "block" if block_wide else "warp"

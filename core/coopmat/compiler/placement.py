@@ -38,9 +38,8 @@ class Placement:
         self._partners: dict[Fragment, list[Fragment]] = collections.defaultdict(list)
 
         self._axes: dict[object, int | None] = {}  # that fragments and stages are contiguous along
-        self._read_out: set[Fragment] = (
-            set()
-        )  # those whose cells something other than a product needs
+        # Those whose cells something other than a product needs.
+        self._read_out: set[Fragment] = set()
 
         everything = [op for op in walk.walk(kernel.body) if not op.traits.lowered]
         for op in everything:

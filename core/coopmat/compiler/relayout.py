@@ -10,6 +10,7 @@ import itertools
 from typing import TYPE_CHECKING
 
 from coopmat.compiler import opaque
+from coopmat.compiler.homes import Registers
 from coopmat.compiler.transfer import Atoms, load_atoms, store_atoms, swizzle_between
 from coopmat.ir import Expr, Fragment, Window
 from coopmat.layout import Cell, Layout, Tiling
@@ -51,6 +52,19 @@ def relayout(b: Lowering, fragment: Fragment, atoms: Atoms, old: Tiling, new: Ti
             moved = _through_shared(b, given, before, after, (rows, cols), "warp")
         result |= {(top + r, left + c): atom for (r, c), atom in moved.items()}
     return {corner: result[corner] for corner in new.corners()}
+
+
+def read_atoms(b: Lowering, home: Registers, tiling: Tiling | None = None) -> Atoms:
+    """The value of each atom, as it would be in `tiling` if that is given."""
+    atoms = {corner: b.read(variable) for corner, variable in home.atoms.items()}
+    return relayout(b, home.fragment, atoms, home.tiling, tiling or home.tiling)
+
+
+def write_atoms(b: Lowering, home: Registers, atoms: Atoms, tiling: Tiling | None = None) -> None:
+    """Sets each atom, from `atoms` that are in `tiling` if that is given."""
+    atoms = relayout(b, home.fragment, atoms, tiling or home.tiling, home.tiling)
+    for corner, variable in home.atoms.items():
+        b.write(variable, atoms[corner])
 
 
 def _note(b: Lowering, fragment: Fragment, how: str) -> None:

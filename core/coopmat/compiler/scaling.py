@@ -12,7 +12,7 @@ from coopmat.compiler.homes import Home, Positions, Registers
 from coopmat.compiler.transfer import load_atoms
 from coopmat.dtypes import f32, u8
 from coopmat.ir import Expr, Scalar, View, Window, ops
-from coopmat.layout import Cell, Role, Tiling, cdiv
+from coopmat.layout import Cell, Role, Tiling
 
 if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
@@ -43,11 +43,6 @@ class BlockScales:
             return b.pick([self.stored(b, line, part + i) for i in range(count)])
         inside, left = view.holds(line, None), view.shape[1] - part
         return b.load(view.memory, view.at(line, part), count, inside, 1, left)
-
-    def along_k(self, b: Lowering, line: Scalar, k: Scalar, length: int, step: int = 1) -> Expr:
-        """As f32, the scale of every `step`th of `length` cells, which must divide `k`."""
-        scales = self.stored(b, line, k // self.block, cdiv(length, self.block)).to(f32)
-        return b.pick([scales], [i // self.block for i in range(0, length, step)])
 
 
 def instruction(target: Target, op: ops.BlockMma) -> MmaSpec | None:
