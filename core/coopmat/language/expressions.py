@@ -35,6 +35,7 @@ _KEYWORDS = {
 # fmt: on
 MAX_NESTING = 128  # each `elif`, `and` and `or` is a level too
 MAX_STEPS = 1_000_000
+MAX_CALLS = 100_000  # a call costs many statements' time, so `MAX_STEPS` would come too late
 
 _CHOICE = "the result of a conditional expression"
 
@@ -64,7 +65,7 @@ class Evaluator(abc.ABC):
         self.iterators: dict[int, int] = {}  # `branches` where each was given a name, by id
         self.branches = 0  # how many run-time branches and loops are open
         self.rebound: dict[ast.stmt, set[Any]] = {}  # for `OpenLoop.trace`, by the loop
-        self._steps = 0
+        self._steps = self._calls = 0
 
     @abc.abstractmethod
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -87,6 +88,15 @@ class Evaluator(abc.ABC):
                 hint="Loop with range(), or work that out before the launch.",
             )
 
+    def count_calls(self, count: int) -> None:
+        """A branch or loop saves the names of every open call, which costs as much as calling."""
+        self._calls += count
+        if self._calls > MAX_CALLS:
+            raise KernelError(
+                f"more than {MAX_CALLS:,} calls, and branches and loops in them, have been traced",
+                hint="Calls are inlined. Loop with range(), or work that out before the launch.",
+            )
+
     def branch(self, condition: Any, then: flow.Path, otherwise: flow.Path) -> flow.Exit | None:
         if hasattr(condition, "__bool__") or hasattr(condition, "__len__"):
             self.captures.watch(condition)
@@ -95,6 +105,7 @@ class Evaluator(abc.ABC):
             return then() if test else otherwise()
         if self.branches >= MAX_NESTING:
             raise too_deep()
+        self.count_calls(len(self.frames) - 1)
         self.branches += 1
         try:
             return flow.branch(self.frames, test, then, otherwise)

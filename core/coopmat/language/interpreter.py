@@ -28,7 +28,6 @@ from coopmat.language.statements import Executor, assigned_names
 from coopmat.language.untraced import Untraced, is_kernel_code
 
 MAX_CALL_DEPTH = 32
-MAX_CALLS = 100_000  # a call costs many statements' time, so `MAX_STEPS` would come too late
 
 _PLAIN_PYTHON_ONLY = (
     *(ast.Try, ast.With, ast.Yield, ast.YieldFrom, ast.Import, ast.ImportFrom),
@@ -54,7 +53,6 @@ class Interpreter(Executor):
     def __init__(self, builder: Trace, captures: Captures) -> None:
         super().__init__(builder, captures)
         self._untraced = Untraced(captures, self.call)
-        self._calls = 0
 
     def define(self, node: FunctionNode) -> InnerFunction:
         given = node.args
@@ -126,10 +124,7 @@ class Interpreter(Executor):
         if len(self.frames) > MAX_CALL_DEPTH:
             hint = "Calls are inlined, so a recursion must end at compile time."
             raise KernelError(f"calls are nested more than {MAX_CALL_DEPTH} deep", hint=hint)
-        self._calls += bool(self.frames)
-        if self._calls > MAX_CALLS:
-            hint = "Calls are inlined. Loop with range(), or work that out before the launch."
-            raise KernelError(f"more than {MAX_CALLS:,} calls have been traced", hint=hint)
+        self.count_calls(bool(self.frames))
         b, location, assigning = self.builder, self.builder.location, self.builder.assigning
         frame = Frame(
             function, names | {RETURNED: False, RESULT: UNSET}, parent, assigned_names(node)

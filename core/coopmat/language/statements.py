@@ -216,6 +216,7 @@ class Executor(Evaluator):
         self, node: Any, items: Iterator[Any], kind: RunTimeLoop, body: Callable[[Any], Exit | None]
     ) -> Exit | None:
         """Runs a loop as plain Python if it writes no IR, and otherwise at run time."""
+        self.count_calls(len(self.frames) - 1)
         b, before = self.builder, Snapshot(self.frames)
         start, location = len(b.ops), b.location
 
@@ -254,6 +255,7 @@ class Executor(Evaluator):
     ) -> Exit | None:
         if node.orelse:
             raise KernelError("a run-time loop cannot have an `else`", hint="Keep a flag.")
+        self.count_calls(len(self.frames) - 1)
         frame, loop = self.frames[-1], OpenLoop(self.frames, kind, assigned_names(node))
 
         def whole_body(item: Any) -> Exit | None:

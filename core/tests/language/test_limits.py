@@ -5,7 +5,7 @@ import pytest
 
 import coopmat as cm
 from coopmat import ir
-from coopmat.language import expressions, interpreter
+from coopmat.language import expressions
 
 X = cm.TensorSpec((8,), cm.f32)
 
@@ -114,7 +114,7 @@ def test_a_recursion_that_branches_is_stopped_by_its_calls(monkeypatch):
     def recursive(x, n: cm.Const):
         x[0] = fibonacci(n)
 
-    monkeypatch.setattr(interpreter, "MAX_CALLS", 177)
+    monkeypatch.setattr(expressions, "MAX_CALLS", 177)
     traced(recursive, 10)
 
     with pytest.raises(cm.KernelError, match="more than 177 calls"):
@@ -137,3 +137,17 @@ def test_nested_loops_that_rebind_a_fragment_are_not_traced_exponentially(
     kernel.launch(out)
 
     assert out[0, 0] == 2**depth
+
+
+def test_a_branch_counts_once_for_each_call_that_it_is_in(monkeypatch):
+    def nested(x, depth):
+        return nested(x, depth - 1) if depth > 1 else 1 if x > 0 else 2
+
+    def branching(x, depth: cm.Const):
+        x[0] = nested(x[1], depth)
+
+    monkeypatch.setattr(expressions, "MAX_CALLS", 20)
+    traced(branching, 10)
+
+    with pytest.raises(cm.KernelError, match="more than 20 calls"):
+        traced(branching, 11)
