@@ -93,6 +93,7 @@ def _ring(
 
 def _few_rows(b: Lowering, few: FewRows, stages: int) -> None:
     op = few.product.pipeline
+    few.note()
 
     def early(k: ir.Expr, _: ir.Expr) -> Callable[[], None]:
         loaded = few.load_scales(few.product.advance(b, k < blocks.pipeline_depth(b, op)))

@@ -59,7 +59,7 @@ class Product:
 
         Nothing else can see it, so it may be done a step early. The scales are then loaded in time.
         """
-        rest = [x for x in self.pipeline.body if x is not self.op]
+        rest = [x for x in self.pipeline.body if isinstance(x, _SCALAR)]
         changed = [b.get_storage(x.variable) for x in rest if isinstance(x, ops.Write)]
         before = {variable: b.read(variable) for variable in changed}
         b.lower(tuple(x for x in rest if not isinstance(x, ops.CheckIndex)))

@@ -44,6 +44,8 @@ def thin_schedule(target: cm.Target, problem: MatmulProblem) -> Schedule | None:
         (problem.m, problem.n)[::order],
         (problem.a, problem.b)[::order],
     )
+    if of_many.itemsize == 1:
+        spec = few_rows.f16_instruction(target, *problem.operands[::order]) or spec
     if not (spec and problem.aligned and few <= few_rows.MOST_ROWS and many * problem.k >= 1 << 18):
         return None
     if spec.a is problem.a and spec.b is problem.b:

@@ -89,6 +89,7 @@ def test_an_unaligned_matmul_has_none(dtype):
     ("arch", "name", "element", "dtype"),
     [
         ("sm_80", "mxfp4", cm.e2m1, cm.bf16),
+        ("sm_80", "mxfp4", cm.e2m1, cm.f16),
         ("sm_86", "nvfp4", cm.e2m1, cm.f16),
         ("sm_90a", "mxfp8", cm.e4m3, cm.bf16),
     ],
@@ -100,7 +101,8 @@ def test_a_quantised_matmul_has_none(arch, name, element, dtype):
         scales = np.ones((n, k // (16 if name == "nvfp4" else 32)), np.uint8)
         return np.zeros((m, k), dtype.numpy), cm.Quantized.from_parts(name, data, scales).T
 
-    for schedule in schedules(arch, dtype, element, (dtype, dtype), "CF"):
+    operands = dtype, dtype if name == "nvfp4" else cm.bf16
+    for schedule in schedules(arch, dtype, element, operands, "CF"):
         assert not in_matmul(arch, schedule, make), schedule
 
 

@@ -44,16 +44,18 @@ def test_a_main_loop_has_few_instructions_for_each_product(dtype, size, turned, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 16])
-def test_a_decode_has_few_instructions_for_each_weight(rows):
+@pytest.mark.parametrize(("dtype", "most"), [(cm.bf16, 4.6), (cm.f16, 5.2)], ids=str)
+def test_a_decode_has_few_instructions_for_each_weight(rows, dtype, most):
     """At 3 TB/s, an H100 can issue about 5.2 for each MXFP4 weight."""
     w = weights("mxfp4", 8192, 8192)
 
-    report = cm.matmul.compile(spec(cm.bf16, rows, 8192), w.T, target="sm_90a").report
+    report = cm.matmul.compile(spec(dtype, rows, 8192), w.T, target="sm_90a").report
 
     loop = report.main_loop
     in_a_lane = 8 * loop["HMMA"] // cm.cdiv(rows, 8)
     assert (report.warnings, report.spills) == ([], 0)
-    assert sum(loop.values()) / in_a_lane <= 4.6
+    assert sum(loop.values()) / in_a_lane <= most
+    assert f"m16n8k16.row.col.f32.{dtype}.{dtype}" in report.notes[0]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -79,11 +81,33 @@ def test_every_fp4_value_is_right_under_every_scale(device, schedule, name, dtyp
     assert np.isnan(found[:, -1]).all()
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8", "mxfp6_e3m2"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_f16_rows_keep_all_their_digits_under_scales_far_outside_their_range(device):
+    codes = np.tile(np.arange(0, 16, 2) + 16 * np.arange(1, 16, 2), (256, 2)).astype(np.uint8)
+    w = cm.Quantized.from_parts("mxfp4", codes, np.arange(256, dtype=np.uint8)[:, None])
+    x = np.zeros((4, 32), np.float16)
+    x[range(4), [7, 25, 3, 18]] = 2047, 2.0**-24, 65504, np.inf
+
+    found = cm.matmul(x, w.T, out_dtype=cm.f32, schedule=FEW, device=device)
+
+    with np.errstate(all="ignore"):
+        scales = np.append(2.0 ** np.arange(-127, 128), np.nan)
+        wanted = np.float32(np.outer([2047 * 6, 2.0**-24 * -0.5, 65504 * 1.5, np.inf], scales))
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, cm.bf16) for name in ("mxfp4", "nvfp4", "mxfp8", "mxfp6_e3m2")),
+        *(pytest.param(name, cm.f16, marks=pytest.mark.slow) for name in ("mxfp4", "mxfp8")),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("form", ["few rows", "few columns", "many"])
-def test_quantised_weights_with_ragged_edges_give_the_exact_product(name, form):
+def test_quantised_weights_with_ragged_edges_give_the_exact_product(name, dtype, form):
     rng, (m, n, k) = np.random.default_rng(0), (7, 41, 1120)
-    x = rng.integers(-2, 3, (m, k)).astype(cm.bf16.numpy)
+    x = rng.integers(-2, 3, (m, k)).astype(dtype.numpy)
     sizes = np.repeat(2.0 ** rng.integers(-2, 3, (n, k // 32)), 32, 1)
     w = cm.quantize(np.float32(rng.integers(-6, 7, (n, k)) * sizes), name, device="sim:generic")
     w = cm.Quantized.from_parts(name, w.data, w.scales, global_scale=w.global_scale and 1.0)
