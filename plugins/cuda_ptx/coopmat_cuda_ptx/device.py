@@ -78,7 +78,7 @@ class Gpu(Accelerator):
         image = Image(source.encode() + b"\0", entry_name(kernel), Parameters(kernel), *sizes)
         if recipe is None:
             return self.driver.load(image)
-        plain = fallback.plain_program(self, compiled)
+        plain = _refused if self._on_trial else fallback.plain_program(self, compiled)
         if isinstance(self.driver, bindings.Bindings) and self._trusts_wgmma(self.driver):
             program = mapped.Mapped(self.driver, image, recipe, plain)
             if program.can_run:
@@ -143,6 +143,11 @@ class Gpu(Accelerator):
     def synchronize(self, stream: Any = None) -> None:
         self.driver.synchronize(stream)
         self._held.release()
+
+
+def _refused() -> Program:
+    """A check that fell back to `mma.sync` would pass, and show nothing."""
+    raise cm.DeviceError("the driver refused a tensor map")
 
 
 def present() -> list[str]:

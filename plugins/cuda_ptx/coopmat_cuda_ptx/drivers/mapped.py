@@ -14,7 +14,7 @@ from coopmat.sdk import Grid, Program
 from coopmat_cuda_ptx.drivers import Image
 from coopmat_cuda_ptx.drivers.bindings import Bindings, checked
 from coopmat_cuda_ptx.drivers.streams import handle_of
-from coopmat_cuda_ptx.hopper.launch import MAP_BYTES, Recipe, TensorMap, addressed
+from coopmat_cuda_ptx.hopper.launch import MAP_BYTES, Recipe, Start, TensorMap, addressed
 
 _MOST_REMEMBERED = 1024
 _FIRST_WITH_MAPS = 12000
@@ -38,16 +38,18 @@ def _encoder() -> Callable[..., int]:
 
 
 @functools.lru_cache(maxsize=4 * _MOST_REMEMBERED)
-def encoded(driver: Bindings, given: TensorMap, itemsize: int) -> bytes:
+def encoded(driver: Bindings, given: TensorMap, itemsize: int) -> bytes | None:
+    """None if the driver refuses it, as its manual lets it do where lines overlap."""
     room, rank = ctypes.create_string_buffer(2 * MAP_BYTES), len(given.extents)
     at = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
     wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     sizes = wide(*given.extents), wide(*given.strides), narrow(*given.box), narrow(*[1] * rank)
     fields = given.data_type, rank, given.address, *sizes
     options = _NOT_INTERLEAVED, given.swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
-    driver.call(
-        "describe an array to TMA", lambda: (cu.CUresult(_encoder()(at, *fields, *options)),)
-    )
+    answer = driver.answer(lambda: (cu.CUresult(_encoder()(at, *fields, *options)),))
+    if answer[0] == cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+        return None
+    checked("describe an array to TMA", answer)
     data = bytearray(ctypes.string_at(at, MAP_BYTES))
     span = 1 + sum((n - 1) * step for n, step in zip(given.extents, (itemsize, *given.strides)))
     if span < _SMALL_BYTES and checked("start", cu.cuDriverGetVersion()) <= _LAST_FAULTY_DRIVER:
@@ -94,7 +96,7 @@ class Mapped:
 
     def coopmat_bind(self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]) -> Any:
         numbers = addressed(arguments)
-        if self._recipe.start(numbers, grid, self._resident) is None:
+        if self._described(numbers, grid) is None:
             plain: Any = self._plain()
             return plain.coopmat_bind(arguments, grid, varying)
         pack, binding = self._image.parameters.only(varying).pack_numbers, object()
@@ -104,7 +106,7 @@ class Mapped:
             if (ready := self._ready.get(key)) is None:
                 given = dict(enumerate(numbers)) | dict(zip(varying, values))
                 ready = self._prepare(key, list(given.values()), grid, key[2])
-                assert ready  # sizes alone decide that, and they do not vary
+                assert ready  # sizes and alignment alone decide that, and they do not vary
             self._launch(ready)
 
         return launch
@@ -129,15 +131,18 @@ class Mapped:
         config.attrs, config.numAttrs = [attribute], int(cluster > 1)
         return config
 
-    def _prepare(self, key: Hashable, numbers: list[Any], grid: Grid, stream: int) -> _Ready | None:
-        start, parameters = (
-            self._recipe.start(numbers, grid, self._resident),
-            self._image.parameters,
-        )
-        if start is None:
+    def _described(self, numbers: list[Any], grid: Grid) -> tuple[Start, bytes] | None:
+        """How to start, and the bytes of the maps. None if TMA cannot take these arrays."""
+        if (start := self._recipe.start(numbers, grid, self._resident)) is None:
             return None
         maps = [encoded(self._driver, x, y.itemsize) for x, y in zip(start.maps, self._recipe.maps)]
-        values = ctypes.create_string_buffer(b"".join([parameters.pack_numbers(numbers), *maps]))
+        return (start, b"".join(filter(None, maps))) if all(maps) else None
+
+    def _prepare(self, key: Hashable, numbers: list[Any], grid: Grid, stream: int) -> _Ready | None:
+        if (described := self._described(numbers, grid)) is None:
+            return None
+        (start, maps), parameters = described, self._image.parameters
+        values = ctypes.create_string_buffer(parameters.pack_numbers(numbers) + maps)
         offsets = [*parameters.offsets, *range(parameters.size, len(values) - 1, MAP_BYTES)]
         base = ctypes.addressof(values)
         pointers = (ctypes.c_void_p * len(offsets))(*(base + at for at in offsets))

@@ -41,6 +41,7 @@ class _Config(ctypes.Structure):
 class HopperApi(Api):
     version = cu.CUDA_VERSION
     map_bits = 0  # that a test wants set in each tensor map
+    least_stride = 0  # that a test wants it to ask of one
 
     def cuDriverGetVersion(self, out: OutInt):
         out[0] = self.version
@@ -61,7 +62,7 @@ class HopperApi(Api):
         fill: c_int,
     ):
         require(CHIPS[self._context().index].major >= 9, "NOT_SUPPORTED")
-        require(out % 64 == 0, "INVALID_VALUE")
+        require(out % 64 == 0 and strides[0] >= self.least_stride, "INVALID_VALUE")
         sizes = extents[:rank], strides[: rank - 1], box[:rank], steps[:rank]
         try:
             data = encode_tensor_map(
