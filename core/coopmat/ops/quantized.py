@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Sequence
@@ -96,10 +97,15 @@ class Quantized:
             hint="It can be a or b of cm.matmul. For its values, call dequantize().",
         )
 
+    def __copy__(self) -> Quantized:
+        return replace(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """For `pickle` and `deepcopy`: a copy's views must be of its own parts."""
         shape = tuple(self.shape[self.axes.index(axis)] for axis in range(self.ndim))
-        return _restored, (self.format, self.data, self.scales, shape, self.global_scale, self.axes)
+        # torch moves a tensor that is sent to another process, and our views would stay behind.
+        parts = copy.deepcopy((self.data, self.scales))
+        return _restored, (self.format, *parts, shape, self.global_scale, self.axes)
 
     @property
     def axis(self) -> int:

@@ -173,3 +173,14 @@ def test_a_trace_that_would_miss_the_call_is_refused_however_warm(torch, way):
     with warnings.catch_warnings(), pytest.raises(cm.ArgumentError, match="is tracing"):
         warnings.simplefilter("ignore")  # torch.jit is deprecated
         torch.jit.trace(square, x) if way == "jit" else make_fx(square, pre_dispatch=way != "fx")(x)
+
+
+def test_sending_quantised_values_to_a_process_leaves_their_memory_where_it_is(torch):
+    from multiprocessing.reduction import ForkingPickler
+
+    weight = cm.quantize(torch.ones(4, 32), "mxfp4")
+
+    sent = ForkingPickler.dumps(weight)
+
+    assert weight.data.data_ptr() == weight.cells.address
+    assert torch.equal(ForkingPickler.loads(sent).dequantize(), torch.ones(4, 32))
