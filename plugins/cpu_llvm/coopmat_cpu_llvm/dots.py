@@ -23,9 +23,12 @@ _TRIP_CELLS = 64
 
 class Dots:
     @staticmethod
-    def suits(tile: cm.Shape, group: int) -> bool:
+    def suits(tile: cm.Shape, group: int, contiguous_axis: int | None) -> bool:
         """Joining the lanes costs the same at any depth, and for each row."""
-        return tile.m <= 2 * FEW_ROWS or (tile.m <= MOST_ROWS and tile.k >= DEEP * group)
+        is_deep = tile.m <= MOST_ROWS and tile.k >= DEEP * group
+        return contiguous_axis != 1 and (
+            is_deep or (contiguous_axis == 0 and tile.m <= 2 * FEW_ROWS)
+        )
 
     def __init__(self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape) -> None:
         self.b, self.lhs, self.rhs, self.sums = b, lhs, rhs, sums
@@ -34,7 +37,8 @@ class Dots:
         self.cols = min(4, unit.width)
         self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
         self.packs_a = not (tile.m == 1 and lhs.is_ready and lhs.runs_along_k and not unit.biased)
-        self.packs_b = not rhs.is_ready and tile.m > self.heights[0]  # to convert it only once
+        # Several bands would each convert or gather it again.
+        self.packs_b = not (rhs.is_ready and rhs.runs_along_k) and tile.m > self.heights[0]
         # The words of one trip. Short runs of scaled cells would be mostly addressing.
         self.trip = unit.width
         if rhs.scales and not self.packs_b:

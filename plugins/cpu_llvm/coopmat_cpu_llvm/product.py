@@ -40,7 +40,7 @@ class Factors:
 
 def multiply(b: Lowering, unit: Unit, factors: Factors, sums: Sums) -> None:
     tile, axis = factors.tile, factors.b.contiguous_axis
-    dots = axis == 0 and Dots.suits(tile, unit.group) and not sums.exact
+    dots = Dots.suits(tile, unit.group, axis) and not sums.exact
     if axis == 1 and tile.m <= FEW_ROWS and not sums.exact and not factors.scales[1]:
         unit = unit.widened()
     depth = b.max(b.min(factors.a.shape[1], factors.b.shape[0]), 0)

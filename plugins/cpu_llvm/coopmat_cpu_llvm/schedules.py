@@ -28,12 +28,14 @@ def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) ->
     """`group` cells along k make a word, which one lane multiplies in one instruction."""
     m, n, words = problem.m, problem.n, cm.cdiv(problem.k, group)
     width, (a_stride, b_stride) = processor.vector_bytes // problem.acc.itemsize, problem.k_strides
+    # Whether memory runs along k, if only in every few cells.
+    by_rows, by_columns = 0 < a_stride < max(m, 2), 0 < b_stride < max(n, 2)
     # With very few columns, the product runs as its transpose.
-    if n <= THIN and m > 2 * n and words >= (4 if a_stride == 1 or group > 1 else 1.5) * n:
-        tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, a_stride == 1, THIN)
+    if n <= THIN and m > 2 * n and words >= (4 if by_rows or group > 1 else 1) * n:
+        tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, by_rows, THIN)
         if tile.m <= THIN:
             return _shared_out(problem, cm.Shape(tile.n, tile.m, tile.k), words, width)
-    return _shared_out(problem, _tile(problem, group, b_stride == 1, FEW_ROWS), words, width)
+    return _shared_out(problem, _tile(problem, group, by_columns, FEW_ROWS), words, width)
 
 
 def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int) -> cm.Shape:
