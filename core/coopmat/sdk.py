@@ -33,7 +33,7 @@ from coopmat.runtime.streams import OnStream
 from coopmat.sim import rounding
 from coopmat.sim.concurrent import ConcurrentEngine, Issuer, cluster_batches
 from coopmat.sim.engine import Engine, batches
-from coopmat.sim.flow import Hold, Scheduler, meeting_points
+from coopmat.sim.flow import Hold, Scheduler, barrier_hold, meeting_points
 from coopmat.sim.launch import Launch, origins, shared_cell
 from coopmat.sim.matrix import load_matrices, store_matrices
 from coopmat.sim.memory import Region, SharedRegion
@@ -83,6 +83,7 @@ __all__ = [
     "Tiling",
     "Typed",
     "along",
+    "barrier_hold",
     "batches",
     "blocks",
     "cached",

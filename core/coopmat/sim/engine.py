@@ -21,6 +21,7 @@ from coopmat.sim.clock import TIME, Clock
 from coopmat.sim.launch import Launch
 from coopmat.sim.memory import Array, Fault, Region, SharedRegion
 from coopmat.sim.races import Accesses, Shadow, SharedShadow
+from coopmat.sim.spinning import Polls
 
 # A batch is as large as these allow: NumPy is quick on long arrays, and memory stays bounded.
 _BATCH_THREADS = 1 << 14
@@ -80,6 +81,8 @@ class Engine:
         self._profile = profile.ACTIVE.get()
         self.changes = 0  # see `watch_memory`
         self._watching = False
+        self.polls = Polls()
+        self.apart = False  # whether warps have been let past others that wait in a loop
         self._copies: collections.deque[_Copy] = collections.deque()
         self._groups = np.zeros(self.shape, np.int64)  # how many each thread has committed
 
@@ -108,6 +111,7 @@ class Engine:
         size = np.dtype(dtype).itemsize * width
         if at := self._access(region, offsets, size, mask, align, "read"):
             self._check("read", region, at, size)
+            self.polls.access(at.starts)
             if self._is_everyone(at):
                 return np.asarray(
                     region.gather(at.starts, size).view(dtype).reshape(*self.shape, -1)
@@ -122,6 +126,7 @@ class Engine:
         if at := self._access(region, offsets, size, mask, align, "write"):
             data = self._bytes_of(values, at)
             self._check("write", region, at, size, data)
+            self.polls.access(at.starts, data)
             self._scatter(region, at.starts, data)
 
     def atomic(
@@ -149,6 +154,7 @@ class Engine:
             new = update(old, *(operand[turn] for operand in given)).astype(dtype)
             self._scatter(region, at.starts[turn], new.view(np.uint8))
             out[at.blocks[turn], at.threads[turn]] = old
+        self.polls.atomic(mask, self.location, at.starts, out, *given)
         return out
 
     def copy_async(self, region: SharedRegion, offsets: Array, values: Array, mask: Array) -> None:
@@ -188,13 +194,16 @@ class Engine:
     def barrier(self, mask: Array) -> None:
         """Every thread of a block must arrive, apart from those that have exited."""
         arrived = np.asarray(np.broadcast_to(mask, self.shape).any(1))
-        missing = arrived[:, None] & ~(mask | self.exited)
-        if missing.any():
+        if (missing := self.missing(mask)).any():
             hint = "Move it out of the branch or loop that only some threads take."
             self.fail(
                 "a barrier is reached by only part of the block, which may deadlock", missing, hint
             )
         self._clock.block_synced[arrived] = self._clock.tick(self.location)
+
+    def missing(self, mask: Array) -> Array:
+        """The threads that a barrier would still wait for, in the blocks that `mask` is in."""
+        return np.asarray(mask.any(1, keepdims=True) & ~(mask | self.exited))
 
     def warp_barrier(self, mask: Array) -> None:
         arrived = self.whole_warps(mask, "a warp barrier")

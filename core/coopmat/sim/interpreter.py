@@ -14,12 +14,13 @@ import numpy as np
 from coopmat import ir
 from coopmat.capability import MmaSpec
 from coopmat.errors import UnsupportedError
-from coopmat.ir import Const, Memory, Operand, opcodes, ops
+from coopmat.ir import Const, Memory, Operand, opcodes, ops, walk
 from coopmat.layout import Grid, Layout, Role
 from coopmat.plugin import Backend
 from coopmat.sim import matrix, unfilled
 from coopmat.sim.engine import Engine, batches
-from coopmat.sim.flow import Watchdog
+from coopmat.sim.flow import Scheduler, barrier_hold
+from coopmat.sim.jumps import Run, is_block_barrier, straightened
 from coopmat.sim.launch import Launch, shared_cell
 from coopmat.sim.memory import Array, Region, SharedRegion
 from coopmat.sim.probes import Probes, text_of
@@ -30,7 +31,6 @@ _UPDATES: dict[str, Any] = {
     "compare_exchange": lambda old, new, expected: np.where(old == expected, new, old),
 }
 _MOST_OPERANDS = 24
-_NOBODY = np.zeros((1, 1), bool)
 
 
 def simulate(
@@ -43,25 +43,26 @@ def simulate(
     """Runs a lowered kernel. `arguments` has a `Region` or a number for each of its params."""
     offsets, shared_bytes = kernel.shared_layout()
     launch = Launch([x for x in arguments if isinstance(x, Region)], backend.target, bit_exact)
+    runs = straightened(kernel.body)
     with np.errstate(all="ignore"):
         for engine in batches(grid, kernel.warps, kernel.lanes, shared_bytes, launch):
-            run = _Run(engine, backend)
+            machine = _Machine(engine, backend)
             for memory in offsets:
                 size = (memory.size or 0) * memory.dtype.itemsize
-                run.regions[memory.id] = engine.shared(memory.name, size)
-                run.regions[memory.id].cell_at = functools.partial(shared_cell, {memory: 0})
+                machine.regions[memory.id] = engine.shared(memory.name, size)
+                machine.regions[memory.id].cell_at = functools.partial(shared_cell, {memory: 0})
             for param, argument in zip(kernel.params, arguments):
                 if isinstance(param, Memory):
-                    run.regions[param.id] = argument
+                    machine.regions[param.id] = argument
                 else:
-                    run.values[param.value.id] = np.full(
+                    machine.values[param.value.id] = np.full(
                         (1, 1, 1), argument, param.value.dtype.numpy
                     )
-            run.region(kernel.body, np.ones((1, 1), bool))
+            machine.execute(runs)
 
 
-class _Run:
-    """Each method takes an op and the mask of the threads that run it."""
+class _Machine:
+    """A method for each op takes it, and the mask of the threads that run it."""
 
     def __init__(self, engine: Engine, backend: Backend) -> None:
         self.engine = engine
@@ -74,18 +75,37 @@ class _Run:
         # By the id of the registers, which an entry keeps alive.
         self.operands: dict[tuple[str, Role, int], tuple[Array, Array]] = {}
         self.probes = Probes(engine)
-        self.jumped = {"break": _NOBODY, "continue": _NOBODY}  # in the innermost loop
 
-    def region(self, region: ops.Region, mask: Array) -> Array:
-        """Returns the mask of the threads that reach the end."""
-        for op in region:
-            self.engine.location = op.location
-            remaining = getattr(self, f"_{op.op}")(op, mask)
-            if remaining is not None:
-                mask = remaining
-                if not mask.any():
-                    break
-        return mask
+    def execute(self, runs: list[Run]) -> None:
+        engine, end = self.engine, len(runs)
+        scheduler = Scheduler(engine, np.ones((1, 1), bool), end, self._state, overtakes=True)
+        for mask, position in scheduler:
+            run = runs[position]
+            if engine.apart and run.body and is_block_barrier(run.body[0]):
+                mask, engine.location = scheduler.rejoin(mask, position), run.body[0].location
+                if hold := barrier_hold(engine, mask):
+                    mask = scheduler.park(mask, hold, position)
+                    if not mask.any():
+                        continue
+            for op in run.body:
+                engine.location = op.location
+                if engine.apart:
+                    self._apart(op, mask)
+                else:
+                    getattr(self, f"_{op.op}")(op, mask)
+            engine.location, sides = run.location, [mask]
+            if run.condition:
+                holds = self.scalar(run.condition)
+                sides = [mask & holds, mask & ~holds]
+            for to, threads in zip([x.position for x in run.following] or [end], sides):
+                scheduler.send(threads, to, to)
+
+    def _apart(self, op: ops.AnyOp, mask: Array) -> None:
+        """Runs an op whose earlier results other warps may still need."""
+        before = {x.id: self.values[x.id] for x in walk.results(op) if x.id in self.values}
+        getattr(self, f"_{op.op}")(op, mask)
+        for key, old in before.items():
+            self.values[key] = np.where(mask[..., None], self.values[key], old)
 
     def get(self, operand: Operand) -> Array:
         if type(operand) is Const:
@@ -293,38 +313,3 @@ class _Run:
             bad, size = index[wrong][0], extent[wrong][0]
             cause = f"index {bad} is out of bounds for {op.subject}, which has {size}"
             self.engine.fail(cause, wrong, "Test the index first, or take a slice, which clamps.")
-
-    def _if(self, op: ops.If, mask: Array) -> Array:
-        condition, reached = self.scalar(op.condition), _NOBODY
-        for side, threads in ((op.then, mask & condition), (op.otherwise, mask & ~condition)):
-            if threads.any():
-                reached = reached | self.region(side, threads)
-        return mask if (reached == mask).all() else reached
-
-    def _for(self, op: ops.For | ops.Loop, mask: Array) -> Array:
-        outer, left = self.jumped, _NOBODY
-        index = self.get(op.start) if isinstance(op, ops.For) else None
-        watchdog = Watchdog(self.engine, self._state)
-        while True:
-            if isinstance(op, ops.For) and index is not None:
-                going = (index < self.get(op.stop))[..., 0]
-                left, mask = left | mask & ~going, mask & going
-                self.values[op.index.id], index = index, index + self.get(op.step)
-            if not mask.any():
-                self.jumped = outer
-                return left
-            if index is None:
-                self.engine.location = op.location
-                watchdog.visit(None, mask)
-            self.jumped = dict.fromkeys(outer, _NOBODY)
-            mask = self.region(op.body, mask) | self.jumped["continue"]
-            left = left | self.jumped["break"]
-
-    _loop = _for
-
-    def _jump(self, op: ops.Jump, mask: Array) -> Array:
-        if op.kind == "return":
-            self.engine.exited |= mask
-        else:
-            self.jumped[op.kind] = self.jumped[op.kind] | mask
-        return _NOBODY

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from coopmat.sdk import barrier_hold
 from coopmat_cuda_ptx.emulator import barriers
 from coopmat_cuda_ptx.emulator.decoder import LANES, Action, Decoder, Instruction, Machine
 
@@ -27,6 +28,7 @@ def _barrier(it: Instruction) -> Action:
         return barriers.named(it)
     it.need("sync")
     it.number(*it.operands(1))
+    it.gate = lambda m: barrier_hold(m.engine, m.mask)
     return lambda m: m.engine.barrier(m.mask)
 
 

@@ -121,7 +121,7 @@ def _find_temporaries(steps: list[Step], leaders: set[int]) -> None:
 
 def run(steps: list[Step], m: Machine) -> None:
     engine, blank, end = m.engine, list(m.registers), len(steps)
-    scheduler = Scheduler(engine, m.mask, end, lambda: m.registers)
+    scheduler = Scheduler(engine, m.mask, end, lambda: m.registers, overtakes=True)
     waiting, parked, send = scheduler.waiting, scheduler.parked, scheduler.send
     for mask, start in scheduler:
         stop = min((position for _, position in waiting if position > start), default=end)
