@@ -259,7 +259,7 @@ class Optimizer(Builder):
             finally:
                 self._scopes.pop()
                 for key in scope.numbered:
-                    del self._numbered[key]
+                    self._numbered.pop(key, None)  # Ctrl-C may have come before it was entered
 
     def stop_hoisting(self) -> None:
         """Keeps ops inside the open region.
