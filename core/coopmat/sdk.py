@@ -4,7 +4,7 @@ The hooks are described in `coopmat.plugin.hookspecs`.
 """
 
 from coopmat.capability import AttentionProblem, MatmulProblem, Schedule
-from coopmat.capability.target import Feature
+from coopmat.capability.target import Feature, Phases
 from coopmat.compiler import blocks, conversions, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
@@ -70,6 +70,7 @@ __all__ = [
     "Optimizer",
     "Owner",
     "Parameters",
+    "Phases",
     "Positions",
     "Program",
     "Region",

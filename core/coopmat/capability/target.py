@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -20,6 +20,13 @@ from coopmat.layout import Role, Shape, cdiv
 # "load_matrix", "store_matrix": the emitter takes the op of that name. Elsewhere core emulates it.
 # "exp2": the emitter takes that opcode, which `cm.fast_exp2` then is.
 Feature = Literal["exp2", "any_alignment", "masked_access", "load_matrix", "store_matrix"]
+
+
+class Phases(NamedTuple):
+    """How shared memory serves a warp's access: in phases, each of which can use a bank once."""
+
+    lanes: tuple[int, ...]  # the lanes of one phase differ by the XORs of these
+    bank_bytes: int  # of all banks together
 
 
 class Target(BaseModel):
@@ -45,6 +52,8 @@ class Target(BaseModel):
     # Instructions that several warps run together on shared memory, laid out over all their lanes.
     # Only the back end's own lowering of `cm.block_mma` reaches them.
     group_mma: tuple[MmaSpec, ...] = ()
+    # For the profile, if reads of 16 bytes are not served eight neighbouring lanes at a time.
+    wide_reads: Phases | None = None
 
     @model_validator(mode="after")
     def _table_is_consistent(self) -> Target:

@@ -271,9 +271,10 @@ class Engine:
             raise self._report(fault, blocks, threads) from None
         if counts := self._counts():
             warps, lanes = np.divmod(blocks * self.shape[1] + threads, self.lanes)
-            shared = isinstance(region, SharedRegion)
-            # An array counts as aligned to a sector, as a device would allocate it.
-            counts.add_access(shared, kind, warps, lanes, chosen, size)
+            if isinstance(region, SharedRegion):
+                counts.add_shared(kind, warps, lanes, chosen, size, self.launch.target)
+            else:  # an array counts as aligned to a sector, as a device would allocate it
+                counts.add_global(kind, warps, chosen, size)
         return Accesses(blocks, threads, starts)
 
     def _check(

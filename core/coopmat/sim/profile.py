@@ -10,10 +10,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from coopmat.capability.target import Phases, Target
 from coopmat.errors import Location
 from coopmat.sim.memory import Array
 
-_BANKS, _BANK_BYTES, _SECTOR_BYTES = 32, 4, 32
+_ALL_BANKS_BYTES, _BANK_BYTES, _SECTOR_BYTES = 128, 4, 32
+_HEADS = [
+    ["global", "global", "extra", "shared", "shared", "bank", "matrix", "", ""],
+    ["read", "written", "sectors", "read", "written", "conflicts", "instr.", "emulated", ""],
+]
 
 
 @dataclasses.dataclass
@@ -29,20 +34,33 @@ class Counts:
     matrix_instructions: int = 0
     emulated: int = 0  # products that no matrix unit does in one step
 
-    def add_access(
-        self, shared: bool, kind: str, warps: Array, lanes: Array, addresses: Array, size: int
-    ) -> None:
+    def add_global(self, kind: str, warps: Array, addresses: Array, size: int) -> None:
         """Takes one entry for each thread that makes the access."""
-        read = len(addresses) * size * (kind in ("read", "atomic"))
-        written = len(addresses) * size * (kind != "read")
-        if shared:
-            self.shared_read += read
-            self.shared_written += written
-            self.bank_conflicts += _bank_conflicts(warps, lanes, addresses, size)
-        else:
-            self.global_read += read
-            self.global_written += written
-            self.uncoalesced += _extra_sectors(warps, addresses, size)
+        read, written = _moved(kind, len(addresses) * size)
+        self.global_read += read
+        self.global_written += written
+        self.uncoalesced += _extra_sectors(warps, addresses, size)
+
+    def add_shared(
+        self,
+        kind: str,
+        warps: Array,
+        lanes: Array,
+        addresses: Array,
+        size: int,
+        target: Target | None,
+    ) -> None:
+        read, written = _moved(kind, len(addresses) * size)
+        self.shared_read += read
+        self.shared_written += written
+        own = target.wide_reads if target and (kind, size) == ("read", 16) else None
+        self.bank_conflicts += _bank_conflicts(
+            own or _in_order(size), warps, lanes, addresses, size
+        )
+
+
+def _moved(kind: str, size: int) -> tuple[int, int]:
+    return size * (kind in ("read", "atomic")), size * (kind != "read")
 
 
 def _touched(groups: Array, addresses: Array, size: int, unit: int) -> tuple[Array, Array]:
@@ -52,13 +70,22 @@ def _touched(groups: Array, addresses: Array, size: int, unit: int) -> tuple[Arr
     return np.divmod(np.unique(groups[:, None] * span + units), span)
 
 
-def _bank_conflicts(warps: Array, lanes: Array, addresses: Array, size: int) -> int:
-    # Lanes are served in phases that fill the banks once. Those that want one word share it.
-    together = max(_BANKS * _BANK_BYTES // max(size, _BANK_BYTES), 1)
-    phases = np.unique(warps * 64 + lanes // together, return_inverse=True)[1]
+def _in_order(size: int) -> Phases:
+    """As many neighbouring lanes as fill the banks once."""
+    together = max(_ALL_BANKS_BYTES // max(size, _BANK_BYTES), 1)
+    return Phases(tuple(1 << bit for bit in range(together.bit_length() - 1)), _ALL_BANKS_BYTES)
+
+
+def _bank_conflicts(served: Phases, warps: Array, lanes: Array, addresses: Array, size: int) -> int:
+    """Lanes that want the same word share it."""
+    first = np.arange(64)  # of each lane's phase
+    for step in served.lanes:
+        first = np.minimum(first, first[np.arange(64) ^ step])
+    phases = np.unique(warps * 64 + first[lanes], return_inverse=True)[1]
     phases, words = _touched(phases, addresses, size, _BANK_BYTES)
-    wanted = np.bincount(phases * _BANKS + words % _BANKS, minlength=(phases[-1] + 1) * _BANKS)
-    return int((wanted.reshape(-1, _BANKS).max(1) - 1).sum())
+    banks = served.bank_bytes // _BANK_BYTES
+    wanted = np.bincount(phases * banks + words % banks, minlength=(phases[-1] + 1) * banks)
+    return int((wanted.reshape(-1, banks).max(1) - 1).sum())
 
 
 def _extra_sectors(warps: Array, addresses: Array, size: int) -> int:
@@ -79,22 +106,8 @@ class Profile:
         return Counts(*map(sum, zip(*map(dataclasses.astuple, self.lines.values()))))
 
     def __str__(self) -> str:
-        heads = [
-            ["global", "global", "extra", "shared", "shared", "bank", "matrix", "", ""],
-            [
-                "read",
-                "written",
-                "sectors",
-                "read",
-                "written",
-                "conflicts",
-                "instr.",
-                "emulated",
-                "",
-            ],
-        ]
         ordered = sorted(self.lines.items(), key=lambda item: (item[0].file, item[0].line))
-        rows = heads + [
+        rows = _HEADS + [
             [*(f"{n:,}" if n else "-" for n in dataclasses.astuple(counts)), str(line)]
             for line, counts in [*ordered, ("total", self.total)]
         ]

@@ -14,7 +14,7 @@ def visit(bounds: cm.Tensor, out: cm.Tensor, step: cm.Const):
             if turns == len(out):
                 break
             out[turns] = i
-            turns += 1
+            turns += 1  # noqa: SIM113
 
 
 @pytest.mark.parametrize(

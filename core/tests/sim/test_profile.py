@@ -68,6 +68,37 @@ def test_a_product_without_an_instruction_counts_as_emulated():
     assert counts.emulated > 0 == counts.matrix_instructions
 
 
+@cm.kernel
+def wide(out: cm.Tensor, bit: cm.Const):
+    cells = cm.shared((64, 64), cm.f32)
+    for i in range(cm.thread_id(), 4096, cm.warp_size()):
+        cells[i // 64, i % 64] = 1
+    cm.barrier()
+    value = cm.load_vector(cells[cm.lane_id() >> bit & 1], 4)
+    cm.store(out[cm.thread_id()], value)
+
+
+@pytest.mark.parametrize(
+    ("device", "bit", "conflicts"),
+    [("sim:sm_80", 2, 4), ("sim:sm_80", 4, 0), ("sim:gfx942", 4, 8), ("emu:gfx950", 3, 4)],
+)
+def test_rows_in_the_same_banks_conflict_if_their_lanes_share_a_phase(device, bit, conflicts):
+    with cm.profile() as profile:
+        wide.launch(np.zeros((64, 4), np.float32), bit, device=device)
+
+    assert counts_of(profile, "load_vector").bank_conflicts == conflicts
+
+
+@pytest.mark.parametrize("device", ["sim:gfx1100", "sim:gfx1201", "emu:gfx942", "sim:gfx950"])
+def test_matmul_meets_no_bank_twice_by_amds_own_phases(device):
+    a = np.zeros((256, 256), np.float16)
+
+    with cm.profile() as profile:
+        cm.matmul(a, a, device=device)
+
+    assert profile.total.shared_read > 0 == profile.total.bank_conflicts
+
+
 def test_matmul_meets_no_bank_twice_and_wastes_no_sector():
     a = np.zeros((256, 256), np.float16)
 

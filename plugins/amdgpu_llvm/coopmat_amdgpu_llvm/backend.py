@@ -21,7 +21,16 @@ from coopmat.sdk import (
     fragments,
     hookimpl,
 )
-from coopmat_amdgpu_llvm import emitter, pipeline, products, schedules, table, toolchain, transport
+from coopmat_amdgpu_llvm import (
+    banks,
+    emitter,
+    pipeline,
+    products,
+    schedules,
+    table,
+    toolchain,
+    transport,
+)
 from coopmat_amdgpu_llvm.chips import Chip
 
 _MOST_REGISTERS = 2048  # for one fragment: LLVM would take minutes to spill more
@@ -43,6 +52,7 @@ class Backend:
             max_grid=(2**32 // 1024 - 1, 65535, 65535),  # the hardware counts threads in 32 bits
             conversions=(cm.f16, cm.bf16),
             features=("exp2",),
+            wide_reads=banks.reads(chip),
         )
 
     @hookimpl

@@ -11,18 +11,11 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from coopmat.sdk import Swizzle
+from coopmat.sdk import Phases, Swizzle
 from coopmat_amdgpu_llvm.chips import Chip
 
 CHUNK_BYTES = 16  # the widest access of one lane
-
-
-class Phases(NamedTuple):
-    lanes: tuple[int, ...]
-    bank_bytes: int  # of all banks together
-
 
 # Of 16-byte accesses. The reads are from published measurements; CDNA2's are taken to be CDNA3's.
 WRITES = Phases((1, 2, 4), 128)
