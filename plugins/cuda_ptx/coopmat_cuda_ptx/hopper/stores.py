@@ -5,6 +5,8 @@ The warp goes on to its next tile while the last boxes leave, and waits for no o
 
 from __future__ import annotations
 
+import functools
+
 from coopmat import ir
 from coopmat.ir import ops, walk
 from coopmat.sdk import CellFunction, Lowering, Registers, fragments
@@ -14,6 +16,7 @@ from coopmat_cuda_ptx.hopper.panels import ALIGNMENT, LEAST_ROW_BYTES, Panels
 from coopmat_cuda_ptx.hopper.products import WARP_ROWS, accumulator_tiling
 
 _BUFFERS = 2  # one is filled while the other leaves
+_MOST_OPS_FOR_A_LOAD = 40
 
 
 def room_needed(warps: int) -> int:
@@ -35,6 +38,12 @@ def unordered(kernel: ir.Kernel) -> set[int]:
         and id(op) not in repeated
         and users.count(op.view.memory.id) == 1
     }
+
+
+def _mostly_indexes(op: ops.FragmentStore) -> bool:
+    """Whether a copy of its function for tiles inside the edges, which clamps no index, pays."""
+    body = list(walk.walk(op.function.body)) if op.function else []
+    return 0 < len(body) <= _MOST_OPS_FOR_A_LOAD * sum(isinstance(x, ops.Load) for x in body)
 
 
 class Stores:
@@ -60,7 +69,12 @@ class Stores:
         b.notes[f"{memory.name} is stored by TMA"] = None
         self.room -= b.warps * _BUFFERS * box.bytes + ALIGNMENT
         self._used, view = True, b.window(op.view).cut(*op.fragment.shape)
-        b.branch(view.holds(0, 0), lambda: self._store(op, home, view, mapped, box, corner))
+        buffers = box.reserve(b, "result_tiles", b.warps * _BUFFERS)
+        store = functools.partial(self._store, op, home, mapped, box, buffers, corner)
+        edge = functools.partial(store, [n - 1 for n in view.shape])
+        last = [b.expr(n - 1) for n in op.fragment.shape]
+        inner = view.holds(*last) & _mostly_indexes(op)
+        b.branch(inner, lambda: store(last), lambda: b.branch(view.holds(0, 0), edge))
         return True
 
     def finish(self) -> None:
@@ -91,18 +105,16 @@ class Stores:
         self,
         op: ops.FragmentStore,
         home: Registers,
-        view: ir.Window,
         mapped: Mapped,
         box: Panels,
+        memory: ir.Memory,
         corner: list[ir.Expr],
+        last: list[ir.Expr],
     ) -> None:
         b, atoms, tiling = self.b, fragments.read_atoms(self.b, home), home.tiling
         function = op.function and CellFunction(b, op.function)
-        memory = box.reserve(b, "result_tiles", b.warps * _BUFFERS)
-        base, tensor_map = (
-            ptx.address(b, memory),
-            self.maps.address(b, mapped, (box.width, box.lines)),
-        )
+        base, result = ptx.address(b, memory), b.window(op.view).memory
+        tensor_map = self.maps.address(b, mapped, (box.width, box.lines))
         text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
         text += f" [{{1}}, {ptx.vector(2, len(corner))}], [{{0}}]; cp.async.bulk.commit_group"
         firsts = [(row, col) for row, col in tiling.corners() if col % box.width == 0]
@@ -110,12 +122,11 @@ class Stores:
         def send(row: int, col: int, buffer: ir.Expr) -> None:
             at = corner[0] + col, corner[1] + self.warp * tiling.warp_shape[0] + row, *corner[2:]
             given = base + buffer * box.bytes, tensor_map, *at
-            ptx.by_one_lane(b, lambda: ptx.do(b, text, *given, changes=[view.memory]))
+            ptx.by_one_lane(b, lambda: ptx.do(b, text, *given, changes=[result]))
 
         for number, (row, col) in enumerate(firsts):
             part = {(row, col + i): atoms[row, col + i] for i in range(0, box.width, 8)}
             if function and not function.is_identity:  # a box at a time, for the registers' sake
-                last = [n - 1 for n in view.shape]
                 part = fragments.apply(b, function, tiling, [part], last, storing=True)
             cells = [atom.to(box.dtype) for atom in part.values()]
             if number == 0 or number >= _BUFFERS:

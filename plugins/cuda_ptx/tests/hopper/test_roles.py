@@ -165,6 +165,19 @@ def test_a_result_may_be_added_to_in_place():
     assert_array_equal(out, expected)
 
 
+def test_tiles_inside_the_edges_have_a_way_of_their_own_to_add_c():
+    (a, b, c), options = inputs(100, 48, 32), {"schedule": cm.Schedule(TILE, 4, 2)}
+
+    found = cm.matmul(a, b, c=c, out_dtype=cm.f32, device=EMULATOR, **options)
+
+    assert_array_equal(found, testing.reference(a, b, c=c))
+    plain, adding, costly = (
+        cm.matmul.compile(a, b, target="sm_90a", **more, **options).source.count(".bulk_group")
+        for more in ({}, {"c": c}, {"c": c, "epilogue": cm.gelu})
+    )
+    assert adding == 2 * plain == 2 * costly
+
+
 @pytest.mark.parametrize(("warps", "stages"), [(8, 1), (12, 2)])
 def test_warpgroups_take_turns_from_tile_to_tile_whatever_their_number(warps, stages):
     random, tile = np.random.default_rng(0), Shape(16 * warps, 32, 32)
