@@ -39,9 +39,14 @@ def _count(problem: MatmulProblem, tile: Tile) -> int:
 
 
 def _splits(problem: MatmulProblem, tile: Tile, depth: int) -> list[int]:
-    """No split along k, or one that gives the idle multiprocessors at least eight steps each."""
+    """None along k, the most in equal shares, and the most, each share with at least 8 steps."""
     idle = (problem.workers or 1) // max(_count(problem, tile), 1)
-    return [1, max(min(idle, problem.k // (8 * depth), _MOST_SPLITS), 1)]
+    most = max(min(idle, problem.k // (8 * depth), _MOST_SPLITS), 1)
+    return [
+        1,
+        max((n for n in range(2, most + 1) if problem.k % (n * depth) == 0), default=1),
+        most,
+    ]
 
 
 def _cycles(problem: MatmulProblem, tile: Tile, splits: int) -> float:
@@ -51,6 +56,8 @@ def _cycles(problem: MatmulProblem, tile: Tile, splits: int) -> float:
     steps = waves * cm.cdiv(line, _STEP_BYTES * splits) * max(rows * cols / 32, 2.5 * (rows + cols))
     reading = (problem.m + problem.n) * line / _MEMORY_RATE
     joining = _LAUNCH_CYCLES + 8 * splits * problem.batch * problem.m * problem.n / _L2_RATE
+    if splits > 1 and line % (_STEP_BYTES * splits):  # the last share has a launch of its own
+        steps, joining = 2 * steps, joining + _LAUNCH_CYCLES
     # Where memory sets the pace, a quicker plan still starts and ends sooner.
     busy = max(steps, reading) + min(steps, reading) / 16
     return float(busy + waves * (rows * cols / 16 + 500) + joining * (splits > 1))

@@ -3,6 +3,7 @@
 import pytest
 
 import coopmat as cm
+from coopmat.sdk import MatmulProblem
 from coopmat_cuda_ptx import ptxas
 from coopmat_cuda_ptx.hopper import check, schedules
 
@@ -68,6 +69,15 @@ def test_an_accumulator_fed_from_registers_and_from_a_tile_is_not_serialised(dty
     out = cm.TensorSpec((128, 16), cm.i32 if dtype.is_integer else cm.f32)
 
     checked(from_fragment.compile(a, b, out, tile, dtype, False, warps=4, target="sm_90a"))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(64, 512, 11008), (256, 768, 11008)])
+def test_k_is_split_into_equal_shares_where_a_shorter_one_would_run_after_them(m, n, k):
+    problem = MatmulProblem(1, m, n, k, cm.f16, cm.f16, (cm.f16, cm.f16), cm.f32, True, 132, (1, 1))
+
+    schedule = schedules.matmul_schedule(cm.target("sm_90a"), problem)
+
+    assert schedule.splits > 1 and k % (schedule.splits * schedule.tile.k) == 0
 
 
 def test_the_sizes_below_reach_every_tile():
