@@ -8,12 +8,11 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering, Registers
 from coopmat_cuda_ptx.intrinsics import spread, times
-
-_FP8 = (cm.e4m3, cm.e5m2)
+from coopmat_cuda_ptx.table import FP8
 
 
 def applies(home: Registers, dtype: cm.DType) -> bool:
-    narrow = home.fragment.dtype in _FP8
+    narrow = home.fragment.dtype in FP8
     return narrow and dtype is cm.f16 and home.tiling.atom.elements_per_lane % 2 == 0
 
 
@@ -40,13 +39,13 @@ class Widening(NamedTuple):
         exact = (scale.dtype, self.dtype) == (cm.e8m0, cm.bf16) or self.dtype.holds(scale.dtype)
         if cells.dtype is not self.dtype or not exact:
             return (cells.to(cm.f32) * scale.to(cm.f32)).to(self.dtype)
-        twice = b.pick([scale if scale.dtype in _FP8 else scale.to(cm.f32)] * 2)
+        twice = b.pick([scale if scale.dtype in FP8 else scale.to(cm.f32)] * 2)
         return times(b, cells, _from_fp8(b, twice).to(self.dtype))
 
 
 def _from_fp8(b: Lowering, cells: ir.Expr) -> ir.Expr:
     """As f16 if they are an even number of fp8. Otherwise as they are."""
-    if cells.dtype not in _FP8 or cells.width % 2:
+    if cells.dtype not in FP8 or cells.width % 2:
         return cells
     codes, count = cells.bitcast(cm.u8), cells.width
     # Each code becomes the high byte of a half. e5m2 is just that: f16 cut short.

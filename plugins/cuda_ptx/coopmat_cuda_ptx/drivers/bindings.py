@@ -81,6 +81,9 @@ class Bindings:
 
     def answer(self, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
         """Calls the driver with our context on top of the caller's."""
+        # Under torch and CuPy ours is current already, and to ask is quicker than to push.
+        if cu.cuCtxGetCurrent()[1] == self.context:
+            return function(*arguments)
         pushed: tuple[Any, ...] = cu.cuCtxPushCurrent(self.context)
         if pushed[0]:
             return pushed
@@ -139,7 +142,7 @@ class Bindings:
 class _Loaded:
     def __init__(self, driver: Bindings, image: Image, function: Any, owner: Owner) -> None:
         self._answer, self._image, self._function = driver.answer, image, function
-        self._owner, self._context = owner, driver.context
+        self._owner = owner
         # The driver takes a pointer to each value, and has copied them by the time it returns.
         # So one buffer serves every launch, as long as threads take turns.
         self._values = ctypes.create_string_buffer(image.parameters.size)
@@ -174,18 +177,15 @@ class _Loaded:
             places[index] = ctypes.addressof(current) + at
         pointers = (ctypes.c_void_p * len(places))(*places)
         address, function, (x, y, z) = ctypes.addressof(pointers), self._function, grid
-        pack, context, lock = changing.pack_numbers, self._context, threading.Lock()
-        start, current_context = cu.cuLaunchKernel, cu.cuCtxGetCurrent
-        held = self, fixed, pointers
+        pack, lock = changing.pack_numbers, threading.Lock()
+        held = fixed, pointers  # the driver is given only their addresses
 
         def launch(stream: Any, *values: Any) -> None:
             _, handle = held, 0 if stream is None else handle_of(stream)
             call = function, x, y, z, threads, 1, 1, shared_bytes, handle, address, 0
             with lock:
                 current.raw = pack(values)
-                # Under torch and CuPy ours is current already, and to ask is quicker than to push.
-                ours = current_context()[1] == context
-                answer = start(*call) if ours else self._answer(start, *call)
+                answer = self._answer(cu.cuLaunchKernel, *call)
             if answer[0]:
                 checked(f"launch {entry}", answer)
 

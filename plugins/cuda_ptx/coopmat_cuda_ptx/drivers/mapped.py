@@ -112,11 +112,7 @@ class Mapped:
         return launch
 
     def _launch(self, ready: _Ready) -> None:
-        # Under torch and CuPy our context is current already, and to ask is quicker than to push.
-        if cu.cuCtxGetCurrent()[1] == self._driver.context:
-            answer = cu.cuLaunchKernelEx(*ready.arguments)
-        else:
-            answer = self._driver.answer(cu.cuLaunchKernelEx, *ready.arguments)
+        answer = self._driver.answer(cu.cuLaunchKernelEx, *ready.arguments)
         if answer[0]:
             checked(f"launch {self._image.entry}", answer)
 
