@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,12 +120,12 @@ def test_arrays_that_tma_cannot_describe_fall_back_for_that_launch(device, stand
 
 
 @through_bindings
-def test_an_array_whose_map_the_driver_refuses_falls_back_too(device, stand_in, monkeypatch):
+def test_an_array_whose_map_the_driver_refuses_falls_back_too(device, stand_in):
     a, b = device.array(A), device.array(B)
     cm.matmul(a, b)
-    monkeypatch.setattr(stand_in, "least_stride", 128)
 
-    results = [cm.matmul(a.viewed((128, 64), (8, 1)), b).numpy() for _ in range(3)]
+    with mock.patch.object(stand_in, "least_stride", 128):
+        results = [cm.matmul(a.viewed((128, 64), (8, 1)), b).numpy() for _ in range(3)]
 
     windows = np.lib.stride_tricks.sliding_window_view(A.ravel(), 64)[::8][:128]
     assert_array_equal(results, [product(windows, B)] * 3)
@@ -132,10 +133,11 @@ def test_an_array_whose_map_the_driver_refuses_falls_back_too(device, stand_in, 
 
 
 @through_bindings
-def test_a_first_use_whose_maps_are_refused_has_not_passed(device, stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in, "least_stride", 1024)
-
-    with pytest.warns(RuntimeWarning, match="refused a tensor map"):
+def test_a_first_use_whose_maps_are_refused_has_not_passed(device, stand_in):
+    with (
+        mock.patch.object(stand_in, "least_stride", 1024),
+        pytest.warns(RuntimeWarning, match="refused a tensor map"),
+    ):
         found = cm.matmul(A, B, device=open_device(device.name))
 
     assert_array_equal(found, product(A, B))
