@@ -11,6 +11,7 @@ from coopmat import testing
 
 from .kernels import gemm, run
 from .test_schedules import SIZES
+from .test_sweep import Case
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -33,6 +34,11 @@ def test_every_tile_is_exact_time_after_time(device, size, orders):
 
     for _ in range(5):  # a race need not show at once
         np.testing.assert_array_equal(cm.matmul(a, b, out_dtype=cm.f32).numpy(), expected)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_random_product_is_exact_and_writes_only_its_result(device, seed):
+    Case(seed).check(device)
 
 
 @pytest.mark.parametrize("spec", cm.target("sm_90a").group_mma[2::6], ids=str)
