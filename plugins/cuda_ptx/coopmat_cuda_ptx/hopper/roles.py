@@ -167,7 +167,7 @@ class _Roles:
             raise Declined(f"they would need {needed:,} bytes of shared memory")
         block = 32 * (b.warps + rows.WARPS), plan.registers.at_start
         ptx.do(b, str(Recipe(*block, self.maps.recipes, plan.persistent, plan.pairs)))
-        note = f"with wgmma and TMA: {plan.stages} stages, a producer warp"
+        note = f"with wgmma and TMA: {plan.stages} stage{'s' * (plan.stages > 1)}, a producer warp"
         note += ", a persistent grid" * plan.persistent
         b.notes[note + ", multicast if the rows of tiles are even" * bool(plan.pairs)] = None
 
