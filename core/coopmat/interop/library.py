@@ -55,6 +55,10 @@ class Library:
         """What keeps the memory that `owner` has now alive, whatever becomes of `owner`."""
         return owner
 
+    def has_moved(self, owner: Any) -> bool:
+        """Whether the memory of what `keep` gave has been taken away even so."""
+        return False
+
     def wrote(self, owner: Any) -> None:
         """Is told that an array's values change."""
 

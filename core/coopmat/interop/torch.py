@@ -85,7 +85,13 @@ class Torch(Library):
         return functools.partial(torch.empty_like, template, memory_format=torch.contiguous_format)
 
     def keep(self, owner: Any) -> Any:
-        return owner.detach()  # `Module.to` gives a parameter other memory
+        kept = owner.detach()  # `Module.to` gives a parameter other memory
+        kept.coopmat_address = getattr(owner, "coopmat_address", owner.data_ptr())
+        return kept
+
+    def has_moved(self, owner: Any) -> bool:
+        # `share_memory_` and `resize_` change the storage itself, under all of its tensors.
+        return hasattr(owner, "coopmat_address") and owner.coopmat_address != owner.data_ptr()
 
     def wrote(self, owner: Any) -> None:
         increment_version(owner)  # so that autograd refuses the values that it had saved

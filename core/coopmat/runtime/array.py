@@ -210,6 +210,15 @@ class Array:
         """`self[None]`, without the cost of indexing."""
         return self.viewed((1, *self.shape), (0, *self.strides))
 
+    def require_memory(self, name: str) -> None:
+        if isinstance(self.owner, TensorSpec):
+            raise ArgumentError(f"{name} is a TensorSpec, which only compile() takes")
+        if self.library and self.library.has_moved(self.owner):
+            raise ArgumentError(
+                f"{name} is a view of memory that {self.library.name} has since moved",
+                hint="Make the cm.Quantized or the cm.packed array again.",
+            )
+
     def kept_owner(self) -> Any:
         """An `owner` for an array that outlives the call which it was given to."""
         return self.library.keep(self.owner) if self.library else self.owner
@@ -250,8 +259,7 @@ class Array:
 
     def numpy(self) -> NDArray[Any]:
         """The values on the host: a view if they are there already and unpacked, else a copy."""
-        if isinstance(self.owner, TensorSpec):
-            raise ArgumentError("a TensorSpec has no values: only compile() takes one")
+        self.require_memory("the array")
         if self.size == 0:
             return np.empty(self.shape, self.dtype.numpy)
         if self.on_host:

@@ -232,6 +232,8 @@ class Writer:
                 raise Irregular
             lines.append(f"{pointer} = {_NUMPY_ADDRESS.format(name)}")
         elif library is None:
+            if array.library and not is_new:
+                lines.append(f"if {self._keep(array.library.has_moved)}({name}.owner): return")
             lines.append(f"{pointer} = {name}.address")
         else:
             if not is_new and (alike := library.guard(item)):

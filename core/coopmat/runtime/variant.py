@@ -13,7 +13,7 @@ from coopmat.language import tracing
 from coopmat.layout import Grid
 from coopmat.lock import exclusive
 from coopmat.runtime import arguments, staging, streams
-from coopmat.runtime.array import Array, TensorSpec
+from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Accelerator, Device, Program
 
@@ -87,8 +87,7 @@ class Variant:
     def check(self, device: Device, given: list[Any]) -> None:
         for position, memory in self._arrays.items():
             array = given[position]
-            if isinstance(array.owner, TensorSpec):
-                raise ArgumentError(f"{memory.name} is a TensorSpec, which only compile() takes")
+            array.require_memory(memory.name)
             if not array.on_host and not device.reaches(array.device):
                 raise ArgumentError(
                     f"{memory.name} is on {array.device.name}, but the call runs on {device.name}",

@@ -184,3 +184,15 @@ def test_sending_quantised_values_to_a_process_leaves_their_memory_where_it_is(t
 
     assert weight.data.data_ptr() == weight.cells.address
     assert torch.equal(ForkingPickler.loads(sent).dequantize(), torch.ones(4, 32))
+
+
+def test_a_weight_whose_storage_has_moved_is_refused(torch):
+    x, w = torch.ones(1, 32), cm.quantize(torch.ones(4, 32), "mxfp4")
+    for _ in range(5):  # so that there is a shortcut too
+        assert (cm.matmul(x, w.T) == 32).all()
+
+    w.data.share_memory_()
+
+    for use in (lambda: cm.matmul(x, w.T), w.dequantize, w.cells.numpy):
+        with pytest.raises(cm.ArgumentError, match="has since moved"):
+            use()

@@ -56,5 +56,5 @@ def test_an_index_that_would_need_a_copy_is_refused(key):
 
 
 def test_a_spec_has_no_values_to_copy():
-    with pytest.raises(cm.ArgumentError, match="no values"):
+    with pytest.raises(cm.ArgumentError, match="is a TensorSpec"):
         cm.device("sim:generic").array(cm.TensorSpec((4,), cm.f32))
