@@ -8,7 +8,7 @@ from coopmat.capability.target import Feature, Phases
 from coopmat.compiler import blocks, conversions, fragments, matrix_moves
 from coopmat.compiler.cells import CellFunction
 from coopmat.compiler.dead_code import remove_dead_code
-from coopmat.compiler.homes import Home, Positions, Registers, lane_step, warp_corner
+from coopmat.compiler.homes import Home, Registers, lane_step, warp_corner
 from coopmat.compiler.llvm import text as llvm_text
 from coopmat.compiler.llvm.emitter import LlvmEmitter
 from coopmat.compiler.llvm.text import Typed
@@ -71,7 +71,6 @@ __all__ = [
     "Owner",
     "Parameters",
     "Phases",
-    "Positions",
     "Program",
     "Region",
     "Registers",
