@@ -17,7 +17,6 @@ from coopmat_cuda_ptx.drivers.ordering import Ordering
 from coopmat_cuda_ptx.drivers.streams import handle_of
 
 _LOG_BYTES = 1 << 14
-_DEFAULT_STREAM = cu.CUstream(0)
 
 
 def describe(status: Any) -> str:
@@ -67,6 +66,7 @@ class Bindings:
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.has_pools = self._attribute("MEMORY_POOLS_SUPPORTED")
+        self._in_graphs: set[Owner] = set()
         self._ordering = Ordering(self.call, self.answer)
         self.order, self.mark = self._ordering.order, self._ordering.mark
         self.capturing = self._ordering.capturing
@@ -122,6 +122,14 @@ class Bindings:
     def load(self, image: Image) -> Program:
         return _Loaded(self, image, *self.function(image))
 
+    def launched(self, answer: tuple[Any, ...], entry: str, module: Owner, stream: int) -> None:
+        """Follows every launch."""
+        if answer[0]:
+            checked(f"launch {entry}", answer)
+        # A graph does not keep its kernels' code, and nothing tells us when it is destroyed.
+        if stream and module not in self._in_graphs and self.capturing(stream):
+            self._in_graphs.add(module)
+
     def function(self, image: Image) -> tuple[Any, Owner]:
         """The kernel's handle, and what keeps its module loaded."""
         action, log = f"load {image.entry}", bytearray(_LOG_BYTES)
@@ -142,7 +150,7 @@ class Bindings:
 class _Loaded:
     def __init__(self, driver: Bindings, image: Image, function: Any, owner: Owner) -> None:
         self._answer, self._image, self._function = driver.answer, image, function
-        self._owner = owner
+        self._owner, self._launched = owner, driver.launched
         # The driver takes a pointer to each value, and has copied them by the time it returns.
         # So one buffer serves every launch, as long as threads take turns.
         self._values = ctypes.create_string_buffer(image.parameters.size)
@@ -154,7 +162,7 @@ class _Loaded:
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
         _, entry, parameters, threads, shared_bytes = self._image
         x, y, z = grid
-        handle = _DEFAULT_STREAM if stream is None else handle_of(stream)
+        handle = 0 if stream is None else handle_of(stream)
         packed = parameters.pack(arguments)
         with self._lock:
             self._values.raw = packed
@@ -162,8 +170,7 @@ class _Loaded:
                 cu.cuLaunchKernel, self._function, x, y, z, threads, 1, 1,
                 shared_bytes, handle, self._address, 0,
             )  # fmt: skip
-        if answer[0]:
-            checked(f"launch {entry}", answer)
+        self._launched(answer, entry, self._owner, handle)
 
     def coopmat_bind(
         self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]
@@ -186,7 +193,7 @@ class _Loaded:
             with lock:
                 current.raw = pack(values)
                 answer = self._answer(cu.cuLaunchKernel, *call)
-            if answer[0]:
-                checked(f"launch {entry}", answer)
+            if answer[0] or handle:
+                self._launched(answer, entry, self._owner, handle)
 
         return launch

@@ -90,7 +90,7 @@ class Mapped:
         numbers, handle = addressed(arguments), 0 if stream is None else handle_of(stream)
         key = self._image.parameters.pack_numbers(numbers), grid, handle
         if ready := self._ready.get(key) or self._prepare(key, numbers, grid, handle):
-            self._launch(ready)
+            self._launch(ready, handle)
         else:
             self._plain()(arguments, grid, stream)
 
@@ -107,14 +107,13 @@ class Mapped:
                 given = dict(enumerate(numbers)) | dict(zip(varying, values))
                 ready = self._prepare(key, list(given.values()), grid, key[2])
                 assert ready  # sizes and alignment alone decide that, and they do not vary
-            self._launch(ready)
+            self._launch(ready, key[2])
 
         return launch
 
-    def _launch(self, ready: _Ready) -> None:
+    def _launch(self, ready: _Ready, stream: int) -> None:
         answer = self._driver.answer(cu.cuLaunchKernelEx, *ready.arguments)
-        if answer[0]:
-            checked(f"launch {self._image.entry}", answer)
+        self._driver.launched(answer, self._image.entry, self._owner, stream)
 
     def _config(self, grid: Grid, stream: int, cluster: int = 2) -> Any:
         attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()

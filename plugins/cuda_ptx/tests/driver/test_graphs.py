@@ -1,11 +1,14 @@
 """Launches inside CUDA graphs, which PyCUDA does not have."""
 
+import gc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import coopmat as cm
 
+from .stand_in.kernels import Module
 from .tools import captured, integers, overwrite, product, side_stream
 
 pytestmark = pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
@@ -54,3 +57,25 @@ def test_attention_over_shared_out_keys_can_be_captured(device):
         replay()
 
         assert_allclose(out.numpy(), v.astype(np.float64).mean(2, keepdims=True), 2**-10, 2**-20)
+
+
+@pytest.mark.parametrize("warm_launches", [1, 5])  # the long way, and by a shortcut
+def test_a_captured_kernel_stays_loaded_when_it_is_dropped(device, stand_in, warm_launches):
+    @cm.kernel
+    def count(values: cm.Tensor):
+        values[cm.thread_id()] += 1
+
+    with side_stream(device) as stream:
+        values = device.array(np.zeros(32, np.int32))
+        for _ in range(warm_launches):
+            count.launch(values, stream=stream)
+        module = stand_in.launches[-1].function.module
+        with captured(stream) as replay:
+            count.launch(values, stream=stream)
+
+        del count
+        gc.collect()
+
+        assert module in stand_in.all(Module)
+        replay()
+        assert (values.numpy() == warm_launches + 1).all()
