@@ -15,7 +15,7 @@ from coopmat.compiler.staging import Fetched as Fetched
 from coopmat.compiler.staging import Staging as Staging
 from coopmat.compiler.staging import access_width as access_width
 from coopmat.compiler.transfer import swizzle_between
-from coopmat.dtypes import DType
+from coopmat.dtypes import DType, f32
 from coopmat.ir import Expr, Fragment, Window, ops
 from coopmat.layout import Cell, Role, Tiling, cdiv
 
@@ -36,6 +36,10 @@ def tiles(
     """
     shape = [b.get(extent) for extent in op.shape]
     counts = [cdiv(b.max(extent, 0), size) for extent, size in zip(shape, op.tile)]
+    if b.checks:  # an array that had so many tiles would have made the index wider
+        about = math.prod((count.to(f32) for count in counts), start=b.expr(1, f32))
+        cause = f"cm.tiles has more tiles than an index of type {b.index} can count"
+        b.emit(ops.Assert, about < float(b.index.max), cause)
     block, blocks = b.expr(0), b.expr(1)
     for axis in range(3):
         block += b.position("block_id", axis) * blocks
