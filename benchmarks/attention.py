@@ -60,9 +60,10 @@ COMPILED = [
 
 
 def _ours(case: Case, device: cm.Device, given: list[Any]) -> Ready:
-    out = device.array(np.full_like(given[0], np.nan))
+    """torch takes no `out`. On a GPU it keeps its memory, but on the CPU both must allocate."""
+    out = None if device.name.startswith("cpu") else device.array(np.full_like(given[0], np.nan))
     call = functools.partial(cm.attention, *map(device.array, given), causal=case.causal, out=out)
-    return Ready(call, device.synchronize, out.numpy)
+    return Ready(call, device.synchronize, lambda: call().numpy())
 
 
 def _torch(case: Case, device: cm.Device, given: list[Any]) -> Ready:

@@ -28,6 +28,9 @@ class Ready:
 
 # It gives None for a case that it has no fast way to do.
 Contender = Callable[[Inputs], Ready | None]
+# Makes a peer's call from the torch tensors `(a, b, bias, out)`. Like ours, a plain call then runs
+# no Python of the benchmark's, which would be a good part of a small one's time.
+Bind = Callable[..., Callable[[], object]]
 
 
 def ours(device: cm.Device, inputs: Inputs) -> Ready:
@@ -56,17 +59,16 @@ def numpy(inputs: Inputs) -> Ready | None:
         return None  # it has no BLAS for the others
     a, b, bias = inputs.a, inputs.b, inputs.bias
     out = np.full(inputs.case.out_shape, -1, a.dtype)
+    multiply = functools.partial(np.matmul, a, b, out)
 
-    def call() -> None:
-        np.matmul(a, b, out=out)
-        if bias is not None:
-            np.maximum(np.add(out, bias, out=out), 0, out=out)
+    def with_epilogue(bias: NDArray[Any]) -> None:
+        np.maximum(np.add(multiply(), bias, out=out), 0, out=out)
 
+    call = multiply if bias is None else functools.partial(with_epilogue, bias)
     return Ready(call, lambda: None, lambda: out, starts_slowly=False)
 
 
-def on_tensors(multiply: Callable[..., object], place: str, inputs: Inputs) -> Ready:
-    """A peer that is a function of the torch tensors `(a, b, bias, out)`."""
+def on_tensors(bind: Bind, place: str, inputs: Inputs) -> Ready:
     import torch
 
     case = inputs.case
@@ -79,20 +81,20 @@ def on_tensors(multiply: Callable[..., object], place: str, inputs: Inputs) -> R
     bias = None if inputs.bias is None else tensor(inputs.bias, case.dtype)
     out = tensor(np.full(case.out_shape, -1, case.out_dtype.numpy), case.out_dtype)
     return Ready(
-        functools.partial(multiply, a, b, bias, out),
+        bind(a, b, bias, out),
         (lambda: None) if place == "cpu" else functools.partial(torch.cuda.synchronize, place),
         lambda: out.cpu().view(torch.uint8).numpy().view(case.out_dtype.numpy),
         starts_slowly=place != "cpu",
     )
 
 
-def torch_multiply(torch: Any, a: Any, b: Any, bias: Any, out: Any) -> None:
+def torch_call(a: Any, b: Any, bias: Any, out: Any) -> Callable[[], object]:
+    import torch
+
     if bias is not None:
-        torch.addmm(bias, a, b, out=out).relu_()
-    elif a.dtype is torch.int8:
-        torch._int_mm(a, b, out=out)
-    else:
-        torch.matmul(a, b, out=out)
+        return lambda: torch.addmm(bias, a, b, out=out).relu_()
+    multiply: Any = torch._int_mm if a.dtype is torch.int8 else torch.matmul
+    return functools.partial(multiply, a, b, out=out)
 
 
 def lineup(device: cm.Device) -> tuple[dict[str, Contender], dict[str, Any]]:
@@ -110,15 +112,15 @@ def lineup(device: cm.Device) -> tuple[dict[str, Contender], dict[str, Any]]:
         facts[name] = str(module.__version__)
         return module
 
-    def add(name: str, multiply: Callable[..., object], place: str) -> None:
-        contenders[name] = functools.partial(on_tensors, multiply, place)
+    def add(name: str, bind: Bind, place: str) -> None:
+        contenders[name] = functools.partial(on_tensors, bind, place)
 
     if kind == "cpu":
         contenders["numpy"] = numpy
         facts["threads"], facts["numpy"] = device.workers, np.__version__
         if torch := optional("torch"):
             torch.set_num_threads(device.workers)
-            add("torch", functools.partial(torch_multiply, torch), "cpu")
+            add("torch", torch_call, "cpu")
         threadpoolctl.threadpool_limits(device.workers)
         facts["blas"] = [
             "{internal_api} {version}, {architecture} kernel, {num_threads} threads".format(
@@ -135,9 +137,14 @@ def lineup(device: cm.Device) -> tuple[dict[str, Contender], dict[str, Any]]:
         # Like us, the peers sum in f32 throughout.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        add("torch", functools.partial(torch_multiply, torch), f"cuda:{index}")
+        add("torch", torch_call, f"cuda:{index}")
+        facts["attention"] = "in 16 bits torch is held to FlashAttention-2, without cuDNN's kernel"
         if optional("triton"):
             from benchmarks import triton_matmul
 
-            add("triton", triton_matmul.multiply, f"cuda:{index}")
+            add(
+                "triton",
+                functools.partial(functools.partial, triton_matmul.multiply),
+                f"cuda:{index}",
+            )
     return contenders, facts

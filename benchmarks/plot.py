@@ -35,7 +35,7 @@ def _sections(runs: Sequence[dict[str, Any]]) -> dict[str, dict[str, list[Dot]]]
         for row in (row for row in run["cases"] if row["ratio"]):
             lines, name = (drawn, row["group"]) if "group" in row else (fixed, row["case"])
             lines.setdefault(name, []).append((row["ratio"], run.get("threads", 0), row["case"]))
-    count = sum(map(len, drawn.values()))
+    count = len({case for dots in drawn.values() for _, _, case in dots})
     return {"Fixed cases": fixed, f"{count} random cases": dict(sorted(drawn.items()))}
 
 

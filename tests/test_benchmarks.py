@@ -94,7 +94,7 @@ def test_a_slow_peer_is_called_only_to_be_checked_and_a_hopeless_one_never(
 
     row = measure(SMALL, {"peer": counted})
     assert [x["samples"] for x in row["figures"].values()] == ([1] if count else [])
-    assert calls.count((SMALL, None)) == count
+    assert [case for case, _ in calls].count(SMALL) == count
 
 
 def test_contenders_take_turns_at_going_first(monkeypatch):
@@ -143,10 +143,10 @@ def test_an_unknown_name_is_one_message(option):
 
 @pytest.mark.slow
 def test_torch_is_right_on_each_kind_of_case(need):
-    torch = need(importlib.util.find_spec("torch"), "torch") and importlib.import_module("torch")
-    multiply = functools.partial(contenders.torch_multiply, torch)
+    need(importlib.util.find_spec("torch"), "torch")
+    peer = functools.partial(contenders.on_tensors, contenders.torch_call, "cpu")
     for case in KINDS:
-        row = measure(case, {"torch": functools.partial(contenders.on_tensors, multiply, "cpu")})
+        row = measure(case, {"torch": peer})
         assert list(row["figures"]) == ["torch"], row["failures"]
 
 
@@ -166,7 +166,7 @@ def test_the_triton_peer_is_right_in_triton_s_interpreter(need):
             Case("", cm.f64, 17, 33, 20, batch=(2,)),
         ):
             inputs = Inputs(case, exact=True)
-            ready = contenders.on_tensors(multiply, "cpu", inputs)
+            ready = contenders.on_tensors(lambda *x: lambda: multiply(*x), "cpu", inputs)
             ready.call()
             inputs.check(ready.result(), None)
     """

@@ -15,7 +15,7 @@ from benchmarks.contenders import OURS
 from benchmarks.sweep.drawing import INTERFACES, Call, extent, given, noise, normal, tensor
 from coopmat import testing
 
-_MOST_OPERATIONS, _MOST_CELLS = 4 * 10**9, 2 * 10**7
+_MOST_PRODUCTS, _MOST_CELLS = 10**9, 2 * 10**7
 _SHAPES = {  # the ranges of the batch, the queries and the keys
     "tiny": ((1, 2), (1, 16), (1, 16)),
     "many": ((8, 256), (1, 64), (2, 64)),
@@ -47,8 +47,13 @@ class Attending:
         return " ".join(str(x) for x in (*words, "blhd" * self.interleaved, self.interface) if x)
 
     @property
+    def scores(self) -> int:
+        return self.batch * self.heads * self.queries * self.keys
+
+    @property
     def operations(self) -> int:
-        return 4 * self.batch * self.heads * self.queries * self.keys * self.size
+        each = 2 if self.extra == "causal" else 4
+        return each * self.scores * self.size
 
     def _operand(self, heads: int, length: int, seed: int) -> Any:
         if self.interleaved:
@@ -101,5 +106,5 @@ def draw_attending(draw: random.Random) -> Attending:
         how = extra, draw.random() < 0.3, draw.choice(INTERFACES)
         case = Attending(kind, dtype, batch, heads, kv_heads, queries, keys, size, *how)
         cells = 2 * batch * size * (heads * queries + kv_heads * keys)
-        if case.operations <= _MOST_OPERATIONS and cells <= _MOST_CELLS:
+        if case.scores * size <= _MOST_PRODUCTS and cells <= _MOST_CELLS:
             return case

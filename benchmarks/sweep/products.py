@@ -186,11 +186,13 @@ def _torch(arrays: _Arrays) -> Call | None:
 
     case, a, b, out = arrays.case, tensor(arrays.a), tensor(arrays.b), arrays.out("torch")
     added = None if arrays.added is None else tensor(arrays.added)
+    if case.dtype is cm.e4m3:  # it has no fast product of these, so it gets their values as bf16
+        a, b, added, out = (None if x is None else x.bfloat16() for x in (a, b, added, out))
+    if out is not None and a.ndim < b.ndim:  # for a vector, it would warn that it resizes `out`
+        a, out = a[None], out[None]
     plain = a.ndim == b.ndim == 2
     multiply: Call
-    if case.dtype is cm.e4m3:  # it has no fast product of these, so it gets their values as bf16
-        multiply = functools.partial(torch.matmul, a.bfloat16(), b.bfloat16())
-    elif case.dtype is cm.i8:
+    if case.dtype is cm.i8:
         if not plain:
             return None
         multiply = functools.partial(torch._int_mm, a, b, out=out)
@@ -198,8 +200,7 @@ def _torch(arrays: _Arrays) -> Call | None:
         fused = torch.addmm if plain else torch.baddbmm
         multiply, added = functools.partial(fused, added, a, b, out=out), None
     else:
-        # For a vector times a matrix it would warn that it resizes `out`.
-        multiply = functools.partial(torch.matmul, a, b, out=out if a.ndim >= b.ndim else None)
+        multiply = functools.partial(torch.matmul, a, b, out=out)
     if added is None and case.extra != "epilogue":
         return multiply
 
