@@ -32,7 +32,7 @@ class Dots:
 
     def __init__(self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape) -> None:
         self.b, self.lhs, self.rhs, self.sums = b, lhs, rhs, sums
-        self.tile, self.words = tile, cm.cdiv(lhs.view.shape[1], lhs.unit.group)
+        self.tile, self.words = tile, lhs.words
         unit = self.unit = lhs.unit
         self.cols = min(4, unit.width)
         self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
@@ -46,8 +46,7 @@ class Dots:
 
     def add(self) -> None:
         b, sums, unit = self.b, self.sums, self.unit
-        most_words = cm.cdiv(self.tile.k, unit.group * unit.width) * unit.width
-        pitch, wide = padded(most_words, self.lhs.word), sums.block_wide
+        pitch, wide = padded(unit.padded_words(self.tile.k), self.lhs.word), sums.block_wide
         with contextlib.ExitStack() as stack:
             if self.packs_a:
                 turned = self.lhs.runs_along_k is False

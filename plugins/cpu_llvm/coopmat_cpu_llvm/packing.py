@@ -28,6 +28,15 @@ class Operand:
     unit: Unit
     dtype: cm.DType  # what the unit takes, which holds `asked` exactly
 
+    def within(self, lines: ir.Expr, depth: ir.Expr) -> Operand:
+        """Scales past `depth` are cut off too, as a NaN there would spoil the padding of zeros."""
+        b, scales = depth.builder, self.scales
+        if scales:
+            blocks = cm.cdiv(depth, scales.block)
+            scales = replace(scales, view=scales.view.cut(scales.view.shape[0], blocks))
+        view = replace(self.view, shape=(b.min(self.view.shape[0], lines), depth))
+        return replace(self, view=view, scales=scales)
+
     def lines(self, first: ir.Scalar, count: int) -> Operand:
         view = self.view.shifted(first, 0).cut(count, self.view.shape[1])
         return replace(self, view=view, scales=self.scales and self.scales.from_line(first))
@@ -47,6 +56,11 @@ class Operand:
         """Whether its memory holds the very cells that are multiplied."""
         stored = self.view.memory.dtype
         return stored is self.dtype and self.asked.holds(stored) and not self.scales
+
+    @property
+    def words(self) -> ir.Expr:
+        words: ir.Expr = cm.cdiv(self.view.shape[1], self.unit.group)
+        return words
 
     def whole(self, b: Lowering, lines: ir.Scalar) -> ir.Expr:
         """How many words of the first `lines` lines can be read without a mask."""
@@ -171,7 +185,7 @@ class Operand:
         self, b: Lowering, reads_along_k: bool, along_k: bool, put: Put, all_ragged: bool = False
     ) -> None:
         width, group, view = self.unit.width, self.unit.group, self.view
-        lines, words = view.shape[0], cm.cdiv(view.shape[1], group)
+        lines, words = view.shape[0], self.words
         turned = reads_along_k != along_k
         # The outer loop goes across the source's rows, and the inner one along them.
         outer, inner = (lines, words) if reads_along_k else (words, lines)

@@ -39,12 +39,12 @@ _HEIGHTS: dict[int, dict[int, tuple[int, ...]]] = {
 class Panels:
     def __init__(self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape) -> None:
         self.b, self.lhs, self.rhs, self.sums = b, lhs, rhs, sums
-        self.tile, self.words = tile, cm.cdiv(lhs.view.shape[1], lhs.unit.group)
+        self.tile, self.words = tile, lhs.words
         unit = self.unit = lhs.unit
         self.heights = _HEIGHTS[unit.processor.registers]
         self.vectors = min(max(self.heights), cm.cdiv(tile.n, unit.width))
         self.cols = self.vectors * unit.width
-        self.most_words = cm.cdiv(tile.k, unit.group * unit.width) * unit.width
+        self.most_words = unit.padded_words(tile.k)
         self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
         single, few = unit.group == 1, tile.m <= FEW_ROWS
         self.packs_a = not (single and lhs.is_ready and (self.narrow or few or lhs.runs_along_k))

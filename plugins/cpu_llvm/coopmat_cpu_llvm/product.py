@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import coopmat as cm
 from coopmat import ir
@@ -45,9 +45,7 @@ def multiply(b: Lowering, unit: Unit, factors: Factors, sums: Sums) -> None:
         unit = unit.widened()
     depth = b.max(b.min(factors.a.shape[1], factors.b.shape[0]), 0)
     lhs, rhs = (
-        Operand(
-            replace(view, shape=(b.min(view.shape[0], lines), depth)), asked, scales, unit, dtype
-        )
+        Operand(view, asked, scales, unit, dtype).within(lines, depth)
         for view, lines, asked, scales, dtype in zip(
             (factors.a, factors.b.T),
             (sums.rows, sums.cols),

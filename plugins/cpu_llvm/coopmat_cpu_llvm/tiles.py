@@ -16,7 +16,7 @@ from coopmat_cpu_llvm.panels import STRIP
 from coopmat_cpu_llvm.processors import Processor
 from coopmat_cpu_llvm.product import Factors, multiply
 from coopmat_cpu_llvm.sums import Finished, Sums
-from coopmat_cpu_llvm.unit import FEW_ROWS, Unit, round_up
+from coopmat_cpu_llvm.unit import FEW_ROWS, Unit
 
 THIN = 2 * FEW_ROWS  # a result of no more columns would leave most of a vector idle
 
@@ -89,7 +89,7 @@ def _quotient(b: Lowering, x: ir.Expr, y: ir.Expr) -> ir.Expr:
 def _evened(b: Lowering, extent: ir.Expr, count: ir.Expr, size: int) -> ir.Expr:
     """A size for that many tiles with which the last is not much smaller than the rest."""
     step = next(step for step in (STRIP // 2, 32, 1) if size % step == 0)
-    return b.assume(round_up(_ceiling(b, extent, count), step), 0, size)
+    return b.assume((_ceiling(b, extent, count) + (step - 1)) // step * step, 0, size)
 
 
 def only_products_read(op: ops.Pipeline) -> bool:

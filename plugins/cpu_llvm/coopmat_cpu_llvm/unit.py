@@ -51,6 +51,10 @@ class Unit:
     def flushes(self) -> bool:
         return self.row == "vdpbf16ps"
 
+    def padded_words(self, depth: int) -> int:
+        """Those of a line of that depth, once it is packed in whole vectors."""
+        return int(cm.cdiv(depth, self.group * self.width) * self.width)
+
     def new_sum(self, b: Lowering, start: ir.Scalar = 0) -> ir.Variable:
         total = b.variable("sum", self.sums, self.width)
         b.write(total, start)
@@ -96,7 +100,3 @@ def in_bands(
 def _least(height: int) -> int:
     """One idle row costs less than two more bands would."""
     return height - (height > 2)
-
-
-def round_up(count: ir.Expr, step: int) -> ir.Expr:
-    return (count + (step - 1)) // step * step

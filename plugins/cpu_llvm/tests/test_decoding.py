@@ -63,3 +63,22 @@ def test_cells_are_looked_up_by_a_permute(level):
 
     assert "4-bit cells: by a table in a register" in compiled.notes
     assert re.search("vperm(ps|d)", machine.assembly(compiled))
+
+
+@cm.kernel
+def scaled(a: cm.Tensor, b: cm.Tensor, scales: cm.Tensor, out: cm.Tensor, tile: cm.Const):
+    acc = cm.Fragment.full(cm.Role.ACC, tile, 0, cm.f32)
+    for a_tile, b_tile in cm.pipeline(a, b, tile=tile):
+        cm.block_mma(a_tile, b_tile, acc, a.dtype, scales=(None, scales), scale_block=4)
+    cm.store(out, acc)
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_scale_past_the_tile_s_depth_is_not_applied(rows):
+    a, b = np.ones((rows, 8), np.float32), np.ones((8, 16), cm.e4m3.numpy, "F")
+    scales, out = np.full((4, 16), np.nan, cm.e4m3.numpy), np.zeros((rows, 16), np.float32)
+    scales[:2] = 2
+
+    scaled.launch(a, b, scales, out, cm.Shape(rows, 16, 8), device="cpu")
+
+    assert (out == 16).all()
