@@ -115,7 +115,8 @@ def _multiply(device: cm.Device, dtype: cm.DType, side: int) -> dict[str, Any]:
 
 def _best_time(call: Callable[[], object]) -> float:
     times: list[float] = []
-    while len(times) < 2 or sum(times) < _SECONDS:
+    end = time.perf_counter() + _SECONDS
+    while len(times) < 2 or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
