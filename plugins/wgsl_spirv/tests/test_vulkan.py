@@ -113,12 +113,15 @@ def test_ten_thousand_launches_on_new_arrays_leak_nothing(lavapipe):
             copy.launch(source, out := lavapipe.empty(1024, cm.i32))
         assert_array_equal(out.numpy(), source.numpy())
         gc.collect()
-        return np.array([resident_bytes(), len(gc.get_objects()), len(lavapipe._buffers)])
 
-    before = launch(500)
-    grown = launch(10_000) - before
+    launch(500)
+    # The list of all objects takes megabytes itself, so none is made between the two sizes.
+    before = np.array([len(gc.get_objects()), len(lavapipe._buffers), resident_bytes()])
+    launch(10_000)
+    size = resident_bytes()
+    grown = np.array([len(gc.get_objects()), len(lavapipe._buffers), size]) - before
 
-    assert (grown <= [1 << 20, 100, 0]).all(), grown  # a buffer each would be 40 MB
+    assert (grown <= [100, 0, 1 << 20]).all(), grown  # a buffer each would be 40 MB
 
 
 @pytest.mark.slow
