@@ -55,7 +55,7 @@ def pose_as(index: int, driver: Any) -> None:
     gpu.driver.context = type(gpu.driver.context)(0)
     gpu._wgmma_works = True  # no kernel runs, so none could pass that check
     place: Any = reading.Torch(torch.empty(0))
-    place.on_host, place.device, place.stream = False, gpu, functools.partial(abs, 0x7000)
+    place.on_host, place.device, place.stream = False, gpu, functools.partial(abs, 0)
     reading._PLACES[torch.device("cpu")] = place
 
 
