@@ -11,8 +11,8 @@ FOLDERS := $(addprefix ./,$(DISTRIBUTIONS))
 EDITABLE := $(addprefix --editable ,$(FOLDERS))
 
 # Versions are in constraints.txt.
-RUNNER_PACKAGES := hypothesis pytest threadpoolctl
-TEST_PACKAGES := $(RUNNER_PACKAGES) gfloat hatchling import-linter ipython mypy pytest-xdist ruff
+RUNNER_PACKAGES := gfloat hypothesis pytest threadpoolctl
+TEST_PACKAGES := $(RUNNER_PACKAGES) hatchling import-linter ipython mypy pytest-xdist ruff
 TOOL_PACKAGES := huggingface_hub jax safetensors torch torchao transformers uv wgpu
 CONDA_PACKAGES := mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers lld
 CONDA_PACKAGES += libvulkan-headers
