@@ -61,7 +61,8 @@ def assembly(compiled: cm.Compiled) -> str:
 
 @functools.cache
 def _jit() -> Any:
-    return llvm.create_lljit_compiler(_machine(host()))
+    # The older linker maps code and constants apart, and aborts if they land 2 GB from each other.
+    return llvm.create_lljit_compiler(_machine(host()), use_jit_link=True)
 
 
 @exclusive

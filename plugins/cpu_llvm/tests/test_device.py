@@ -80,3 +80,29 @@ def test_a_forked_child_can_compile_and_launch():
         )
         == "0\n"
     )
+
+
+FRAGMENTED = """
+import ctypes, mmap, coopmat as cm
+from coopmat_cpu_llvm import machine
+
+def address(pages):
+    return ctypes.addressof(ctypes.c_char.from_buffer(pages))
+
+a = cm.TensorSpec((64, 64), cm.f32)
+code = cm.matmul.compile(a, a, target="host", epilogue=lambda x: cm.gelu(x)).binary
+kept = [machine.link(code, "run")]
+for size in (1, 2, 4, 8):
+    hole = mmap.mmap(-1, size * mmap.PAGESIZE)
+    kept.append(mmap.mmap(-1, 8 << 30, flags=mmap.MAP_PRIVATE, prot=0))
+    while address(page := mmap.mmap(-1, mmap.PAGESIZE)) > address(hole) - (8 << 30):
+        kept.append(page)
+    hole.close()
+    kept.append(library := machine.link(code, "run", "scratch_bytes"))
+    print(abs(library["run"] - library["scratch_bytes"]) < 1 << 20)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's order of mappings")
+def test_code_and_constants_stay_together_when_only_a_small_hole_is_free():
+    assert subprocess.check_output([sys.executable, "-c", FRAGMENTED]).split() == [b"True"] * 4
