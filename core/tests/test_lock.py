@@ -13,7 +13,7 @@ import pytest
 import coopmat as cm
 
 PRELUDE = """
-import os, signal, sys, threading, time
+import atexit, os, signal, sys, threading, time
 import numpy as np, coopmat as cm
 
 def multiply(size, dtype, device="cpu"):
@@ -24,7 +24,10 @@ def in_a_child(work):
     if not (child := os.fork()):
         signal.alarm(60)  # so that a child that hangs does not outlive the test
         work()
-        sys.exit()
+        # Our exit handlers run, but not those of a driver whose threads are gone.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 """
 
