@@ -215,6 +215,33 @@ class _Emitter(LlvmEmitter):
         name = {"thread_id": "thread", "block_id": f"block{op.axis}", "grid_size": f"grid{op.axis}"}
         self.set(op.out, Typed("i64", f"%{name[op.coordinate]}"))
 
+    def emit_compute(self, op: ops.Compute) -> None:
+        super().emit_compute(op)
+        out = op.out
+        if op.opcode in ("convert", "bitcast") and out.dtype.itemsize == 1 < out.dtype.bits:
+            self.set(out, self._fenced(self.values[out.id], out.width))
+
+    def _fenced(self, value: Typed, size: int) -> Typed:
+        """That many bytes, with their origin hidden.
+
+        LLVM 22 never finishes lowering some shuffles of a sum, xor or the like of 64 bytes. The IR
+        has no such arithmetic, but LLVM would make it by moving a cast. A fence takes only floats.
+        """
+        if size <= 32:
+            return value
+        f, count = self.f, cm.cdiv(size, 4)
+        floats, exact, rounded = (
+            llvm_text.vector_of("float", count),
+            f"i{8 * size}",
+            f"i{32 * count}",
+        )
+        value_bits = f.cast("zext", f.cast("bitcast", value, exact), rounded)
+        name = f"llvm.arithmetic.fence.{llvm_text.mangled(floats)}"
+        fenced = f.cast(
+            "bitcast", f.call(floats, name, f.cast("bitcast", value_bits, floats)), rounded
+        )
+        return f.cast("bitcast", f.cast("trunc", fenced, exact), value.type)
+
     def emit_load(self, op: ops.Load) -> None:
         self._fetch_past(op)
         super().emit_load(op)
@@ -265,6 +292,8 @@ class _Emitter(LlvmEmitter):
         if op.a.width == 1:  # fused where the processor can
             total = f.call(acc.type, f"llvm.fmuladd.{llvm_text.mangled(acc.type)}", x, y, acc)
         else:
+            if op.a.dtype.itemsize == 1:
+                x = self._fenced(x, self.processor.vector_bytes)
             total = self._dot(op.instruction, acc, x, y)
         self.write(variable, total, op.acc)
 
