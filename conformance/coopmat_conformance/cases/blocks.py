@@ -34,6 +34,7 @@ def cases(target: cm.Target) -> Iterator[Case]:
     for warps, stages in ((1, 1), (2, 2), (4, 3), (4, None)):
         name = f"block/pipeline/{warps}-warps-{stages or 'default'}-stages"
         yield Case(name, _pipeline, (warps, stages), stages == 3)
+    yield Case("block/tiles/vast-extents", _vast_extents, quick=True)
     yield Case("block/mma-on-shared", _on_shared, quick=True)
     for of_a, of_b in ((_ROW, _ROW), (_COL, _COL)):
         name = f"block/slices/{of_a.order}-by-{of_b.order}"
@@ -193,3 +194,20 @@ def _in_two_phases(rig: Rig) -> None:
     between, d = rig.output((64, 16), cm.f16), rig.output((64, 16), cm.f32)
     rig.launch(_twice, rig.input(a, cm.f16), rig.input(b, cm.f16), between, d, warps=4)
     rig.expect(d, a @ b @ b)
+
+
+_VAST_TILE = (1, 2**30 - 1, 2**29)
+
+
+@cm.kernel
+def _count_tiles(shape: cm.Tensor, out: cm.Tensor) -> None:
+    for batch, top, left in cm.tiles((shape[0], shape[1], shape[2]), _VAST_TILE):
+        if cm.thread_id() == 0:
+            cm.atomic_add(out, (batch, top // _VAST_TILE[1], left // _VAST_TILE[2]), 1)
+
+
+def _vast_extents(rig: Rig) -> None:
+    """Rounding these up to whole tiles would pass the largest i32."""
+    out = rig.output((2, 3, 4), cm.i32, holding=0)
+    rig.launch(_count_tiles, rig.input(np.array([2, 2**31 - 1, 2**31 - 5]), cm.i32), out, grid=5)
+    rig.expect(out, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -104,6 +105,8 @@ _PROGRAMS = (
 def cases(target: cm.Target) -> Iterator[Case]:
     for program in _PROGRAMS:
         yield Case(f"control/{program.__name__.replace('_', '-')}", _program, (program,), True)
+    for name, loop in (("up", _far_up), ("down", _far_down), ("by-variable", _far_by_variable)):
+        yield Case(f"control/range-at-the-ends/{name}", _at_the_ends, (loop,), True)
     yield Case("control/early-return", _early_return, quick=True)
     yield Case("control/assert-holds", _assertion, (True,), quick=True)
     yield Case("control/assert-fails", _assertion, (False,))
@@ -113,6 +116,36 @@ def _program(rig: Rig, program: Callable[[int, int], int]) -> None:
     x, y = rig.random.integers(-12, 20, (2, 201), np.int32)
     expected = np.array(list(map(program, x.tolist(), y.tolist())))
     elementwise.check(rig, program, [x, y], (cm.i32, cm.i32), expected, width=1)
+
+
+def _first_turns(start: int, stop: int, step: int) -> int:
+    """A number that tells the first few indices of a loop apart."""
+    total, turns = 0, 0
+    for i in range(start, stop, step):
+        total, turns = (total * 31 + i % 1009 + 1) % 100_003, turns + 1
+        if turns == 5:
+            break
+    return total
+
+
+def _far_up(x: int, y: int, _: int) -> int:
+    return _first_turns(x, y, 2**30 + 1)
+
+
+def _far_down(x: int, y: int, _: int) -> int:
+    return _first_turns(x, y, -1) + _first_turns(x, y, -(2**30) - 1)
+
+
+def _far_by_variable(x: int, y: int, step: int) -> int:
+    return _first_turns(x, y, step)
+
+
+def _at_the_ends(rig: Rig, program: Callable[[int, int, int], int]) -> None:
+    ends = [-(2**31), 1 - 2**31, -3, -1, 1, 2, 2**30, 2**31 - 3, 2**31 - 1]
+    triples = list(itertools.product(ends, repeat=3))
+    expected = np.array(list(itertools.starmap(program, triples)))
+    operands = list(np.array(triples, np.int32).T)
+    elementwise.check(rig, program, operands, (cm.i32, cm.i32), expected, width=1)
 
 
 @cm.kernel

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,63 +13,15 @@ from coopmat.compiler.homes import Home, Registers, warp_corner
 from coopmat.compiler.staging import Fetched as Fetched
 from coopmat.compiler.staging import Staging as Staging
 from coopmat.compiler.staging import access_width as access_width
+from coopmat.compiler.tile_order import tile_counts as tile_counts
+from coopmat.compiler.tile_order import tiles as tiles
 from coopmat.compiler.transfer import swizzle_between
-from coopmat.dtypes import DType, f32
+from coopmat.dtypes import DType
 from coopmat.ir import Expr, Fragment, Window, ops
 from coopmat.layout import Cell, Role, Tiling, cdiv
 
 if TYPE_CHECKING:
     from coopmat.compiler.lowering import Lowering
-
-# Tiles are numbered down this many rows before moving right, so that the blocks that run at
-# the same time share their operands in the cache.
-_GROUP_ROWS = 8
-
-
-def tiles(
-    b: Lowering, op: ops.Tiles, group_rows: int = _GROUP_ROWS, backwards: bool = False
-) -> None:
-    """Block i of n takes tiles i, i + n and so on, counted from the last if `backwards`.
-
-    If the rows of tiles and `group_rows` are even, tiles 2p and 2p + 1 differ only in their row.
-    """
-    shape = [b.get(extent) for extent in op.shape]
-    counts = [cdiv(b.max(extent, 0), size) for extent, size in zip(shape, op.tile)]
-    if b.checks:  # an array that had so many tiles would have made the index wider
-        about = math.prod((count.to(f32) for count in counts), start=b.expr(1, f32))
-        cause = f"cm.tiles has more tiles than an index of type {b.index} can count"
-        b.emit(ops.Assert, about < float(b.index.max), cause)
-    block, blocks = b.expr(0), b.expr(1)
-    for axis in range(3):
-        block += b.position("block_id", axis) * blocks
-        blocks *= b.position("grid_size", axis)
-    # The runtime keeps a grid's size within the index type.
-    total = b.max(math.prod(counts, start=b.expr(1)), 0)
-    with b.loop(b.assume(block, 0), total, b.assume(blocks, 1)) as number:
-        b.stop_hoisting()
-        number = b.assume(total - 1 - number, 0) if backwards else number
-        for value, position, size, extent in zip(
-            op.corner, _unravel(b, number, counts, group_rows), op.tile, shape
-        ):
-            b.bind(value, b.assume(position * size, 0, below=extent))
-        b.lower(op.body)
-
-
-def _unravel(b: Lowering, number: Expr, counts: list[Expr], group_rows: int) -> list[Expr]:
-    counts = [b.max(count, 1) for count in counts]
-    position: list[Expr] = []
-    if len(counts) >= 2:
-        *counts, rows, cols = counts
-        in_plane, group = b.max(rows * cols, 1), b.max(cols * group_rows, 1)
-        inside, number = (number % in_plane, number // in_plane) if counts else (number, number)
-        top = inside // group * group_rows
-        height = b.max(b.min(rows - top, group_rows), 1)
-        row, col = top + inside % group % height, inside % group // height
-        position = [b.expr(0) if n.constant == 1 else at for at, n in ((row, rows), (col, cols))]
-    for count in reversed(counts):
-        position.insert(0, number % count)
-        number //= count
-    return position
 
 
 def pipeline_depth(b: Lowering, op: ops.Pipeline) -> Expr:

@@ -98,6 +98,9 @@ class Lowering(Legalizer):
         self._takes: Callable[[ops.AnyOp], bool] | None = None
 
         self.params = [self._parameter(param) for param in kernel.params]
+        self.extents: dict[Operand, ir.Parameter] = {
+            x.value: x for x in self.params if isinstance(x, ir.Parameter) and x.extent_of
+        }
         thread = super().position("thread_id")
         self.thread_id = self.assume(thread, 0, kernel.threads - 1)
         self.lane_id = self.thread_id % kernel.lanes

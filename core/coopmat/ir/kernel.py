@@ -29,6 +29,8 @@ class Parameter:
     low: int | None = None
     high: int | None = None
     multiple_of: Positive = 1
+    # The id of the array of which it is an extent. Any of those multiply to `high` at most.
+    extent_of: int | None = None
 
 
 @node

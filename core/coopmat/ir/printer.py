@@ -26,6 +26,7 @@ def kernel_text(kernel: Kernel, *, locations: bool) -> str:
             continue
         promise = f" in [{param.low}, {param.high}]" if param.low is not None else ""
         promise += f", a multiple of {param.multiple_of}" if param.multiple_of > 1 else ""
+        promise += f", an extent of array {param.extent_of}" if param.extent_of else ""
         lines.append(f"  param {printer.declaration(param.value)}{promise}")
     printer.region(kernel.body, "  ")
     return "\n".join(lines)

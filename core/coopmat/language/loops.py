@@ -10,10 +10,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError
 from coopmat.ir import Expr, Memory, ops
+from coopmat.ir.builder import promote
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment, require_accumulates, require_role
 from coopmat.language.scales import checked, product_type
@@ -55,14 +58,53 @@ class Range(RunTimeLoop):
 
     @contextlib.contextmanager
     def body(self) -> Iterator[Expr]:
-        b, start, stop, step = current(), self.start, self.stop, self.step
-        if not isinstance(step, Expr) and step > 0:
-            with b.loop(start, stop, step) as index:
+        b, step = current(), self.step
+        stride = step if isinstance(step, Expr) else abs(int(step))
+        dtype = promote(b.meet(self.start, self.stop, stride), b.index)
+        start, stop = (_fitted(x, dtype, "a bound of range()") for x in (self.start, self.stop))
+        if isinstance(step, Expr):
+            yield from _turns(start, stop, step)
+        elif step > 0:
+            with b.loop(start, stop, stride) as index:
                 yield index
-            return
-        # Floor division gives the count for either sign, and no trips for a step of zero.
-        with b.loop(0, -((b.expr(start) - stop) // step)) as trip:
-            yield start + trip * step
+        else:
+            ones = b.expr(-1, dtype)  # `ones - x` reverses the order, and cannot wrap as `-x` can
+            with b.loop(ones - start, ones - stop, stride) as index:
+                yield ones - index
+
+
+def _turns(start: Expr, stop: Expr, step: Expr) -> Iterator[Expr]:
+    """Opens a loop whose step may have either sign, or be 0, and gives its index.
+
+    Distances and the count of turns need all the bits of the type, so they have no sign.
+    """
+    b, dtype = current(), start.dtype
+    up, down, step = step > 0, step < 0, step.to(dtype)
+    unsigned = dtypes.UNSIGNED[dtype.itemsize]
+    distance = b.select(up, stop - start, start - stop).to(unsigned)
+    turns = ((distance - 1) // b.select(up, step, -step).to(unsigned) + 1).to(dtype)
+    first = b.expr(int(dtype.min), dtype)
+    runs = up & (start < stop) | down & (stop < start)
+    with b.loop(first, b.select(runs, first + turns, first)) as turn:
+        yield start + (turn - first) * step
+
+
+def _fitted(number: Any, dtype: DType, subject: str) -> Expr:
+    """`number` in another type. One that would wrap around is refused, at run time if need be."""
+    b, low, high = current(), int(dtype.min), int(dtype.max)
+    cause = f"{subject} does not fit in {dtype}"
+    hint = "Cast the unsigned bound to cm.i64."
+    if low:
+        hint = "Indices have 64 bits in a kernel that is passed an int of 2**30 or more."
+    if not isinstance(number, Expr):
+        if not low <= number <= high:
+            raise KernelError(f"{cause}: it is {number}", hint=hint)
+    elif number.dtype.is_integer and not dtype.holds(number.dtype):
+        fits = number >= max(low, int(number.dtype.min))
+        fits &= number <= min(high, int(number.dtype.max))
+        b.emit(ops.Assert, fits, f"{cause}\n  {b.location}\n{hint}")
+        number = b.select(fits, number, 0)  # some devices go on after a failed assertion
+    return b.expr(number, dtype)
 
 
 class Forever(RunTimeLoop):
@@ -109,7 +151,7 @@ def _extents(shape: Any) -> tuple[Any, ...]:
 
 def tile_count(shape: Any, tile: Shape | Sequence[int] | int) -> int:
     """How many tiles `cm.tiles(shape, tile)` has: the grid that gives each block one."""
-    shape = _extents(shape)
+    shape = [int(n) if isinstance(n, np.integer) else n for n in _extents(shape)]  # those wrap
     return math.prod(map(cdiv, shape, _tile_sizes(len(shape), tile)))
 
 
@@ -129,12 +171,13 @@ class tiles(RunTimeLoop):
     @contextlib.contextmanager
     def body(self) -> Iterator[Any]:
         b, location = current(), current().location
-        shape = tuple(b.expr(extent, b.index).operand for extent in self.shape)
+        shape = tuple(_fitted(n, b.index, "an extent of cm.tiles").operand for n in self.shape)
+        tile = tuple(min(size, int(b.index.max)) for size in self.tile)
         corner = tuple(b.value(b.index) for _ in shape)
         with b.region(repeats=True) as body:
             yield tuple(map(b.expr, corner))
         b.location = location
-        b.emit(ops.Tiles, corner, shape, self.tile, tuple(body))
+        b.emit(ops.Tiles, corner, shape, tile, tuple(body))
 
 
 class pipeline(RunTimeLoop):

@@ -12,7 +12,7 @@ from coopmat.errors import KernelError
 from coopmat.ir import Expr, Memory, Origin, View, Window, ops
 from coopmat.ir.builder import SCALARS
 from coopmat.language.context import current
-from coopmat.language.signature import NARROW_LIMIT
+from coopmat.language.signature import NARROW_LIMIT, WIDE_LIMIT
 
 Index = Any  # an int at compile time, or an Expr
 
@@ -227,6 +227,8 @@ def _slice(item: slice, extent: Index) -> tuple[Index, Index, int]:
         return chosen.start, len(chosen), step
 
     b, lowest = current(), 0 if step > 0 else -1
+    longest = NARROW_LIMIT if b.index.bits == 32 else WIDE_LIMIT
+    step = max(min(step, longest), -longest)  # a longer one takes the same cell, and could wrap
 
     def from_front(end: Index) -> Expr:
         end = b.expr(end)

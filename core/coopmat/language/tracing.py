@@ -144,7 +144,8 @@ class _Parameters:
                 return b.expr(int(known))
             in_bytes = kind.whole_bytes and part != "shape"
             multiple_of = aligned if known is Known.ALIGNED else 1 + in_bytes
-            return self._integer(f"{name}_{part}{axis}", part, axis, low, multiple_of)
+            array = memory.id if part == "shape" else None
+            return self._integer(f"{name}_{part}{axis}", part, axis, low, multiple_of, array)
 
         lowest = -self.limit if kind.backwards else 0
         shape = [integer("shape", i, known, 0, ALIGNMENT) for i, known in enumerate(kind.extents)]
@@ -159,8 +160,11 @@ class _Parameters:
         cut = None if kind.backwards else Cut.whole(tuple(shape), tuple(strides))
         return Tensor(memory, tuple(shape), tuple(strides), offset, cut=cut)
 
-    def _integer(self, name: str, part: str, axis: int, low: int, multiple_of: int) -> Expr:
-        parameter = Parameter(self.builder.value(self.builder.index), low, self.limit, multiple_of)
+    def _integer(
+        self, name: str, part: str, axis: int, low: int, multiple_of: int, array: int | None = None
+    ) -> Expr:
+        value = self.builder.value(self.builder.index)
+        parameter = Parameter(value, low, self.limit, multiple_of, array)
         return self._add(name, parameter, part, axis)
 
     def _add(self, name: str, parameter: Parameter, part: str, axis: int) -> Expr:

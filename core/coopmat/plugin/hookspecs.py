@@ -189,7 +189,11 @@ class BackendHooks:
 
     @hookspec(firstresult=True)
     def coopmat_tiles(self, lowering: Lowering, op: ir.ops.Tiles) -> bool | None:
-        """Binds `op.corner` and lowers `op.body` so that each tile runs once, on any grid."""
+        """Binds `op.corner` and lowers `op.body` so that each tile runs once, on any grid.
+
+        A shape may have more tiles than an index can count. The default runs them all, and
+        `blocks.tile_counts` makes such a launch fail.
+        """
 
     @hookspec(firstresult=True)
     def coopmat_pipeline(self, lowering: Lowering, op: ir.ops.Pipeline) -> bool | None:

@@ -47,7 +47,8 @@ def _tensor_type(
         tuple(Known.ZERO if n == 1 else known(stride, step) for n, stride in zip(shape, strides)),
         aligned=alignment_matters and array.base % ALIGNMENT == address == 0,
         backwards=any(stride < 0 and n != 1 for n, stride in zip(shape, strides)),
-        wide=max(array.span_bytes * 8 // array.bits, array.size, *shape) >= NARROW_LIMIT,
+        wide=max(array.span_bytes * 8 // array.bits, math.prod(filter(None, shape)))
+        >= NARROW_LIMIT,
         packed=packed,
         whole_bytes=packed and all(s == 1 or s % 2 == 0 for n, s in zip(shape, strides) if n != 1),
     )

@@ -103,3 +103,15 @@ def test_a_plain_slice_knows_its_place_in_the_array(cut, expected):
 
     origin = next(op.view.origin for op in body if op.op == "fragment_store")
     assert (origin and (origin.axes, origin.to_edge)) == expected
+
+
+@pytest.mark.parametrize("step", [2**31 - 1, 1 - 2**31, 2**63 - 1, -(2**70)])
+def test_a_slice_with_a_vast_step_has_one_cell(device, step):
+    @cm.kernel
+    def first(x: cm.Tensor, out: cm.Tensor):
+        out[0], out[1] = len(x[::step]), x[::step][0]
+
+    x, out = np.arange(5, 14, dtype=np.int32), np.zeros(2, np.int32)
+    first.launch(x, out, device=device)
+
+    assert out.tolist() == [1, 5 if step > 0 else 13]

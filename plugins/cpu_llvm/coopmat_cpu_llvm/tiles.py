@@ -29,7 +29,7 @@ def lower(b: Lowering, op: ops.Tiles, processor: Processor) -> None:
     """
     product = _Product.found_in(op) if b.warps == 1 else None
     shape = [b.max(b.get(extent), 0) for extent in op.shape]
-    counts = [cm.cdiv(extent, size) for extent, size in zip(shape, op.tile)]
+    counts = blocks.tile_counts(b, op)
     sizes = [b.expr(size) for size in op.tile]
     for axis in (-2, -1) if product else ():
         if op.tile[axis] > THIN:
