@@ -22,7 +22,7 @@ from coopmat_cuda_ptx.drivers import (
     ordering,
     streams,
 )
-from coopmat_cuda_ptx.hopper import check, fallback
+from coopmat_cuda_ptx.hopper import check, fallback, patience
 from coopmat_cuda_ptx.hopper.launch import Recipe
 from coopmat_cuda_ptx.names import entry_name
 
@@ -51,7 +51,8 @@ class Gpu(Accelerator):
                 f"{name} ({driver.model}) is {plain}, which coopmat cannot compile for",
                 hint="Matrix units came with sm_70. Use device='cpu'.",
             ) from None
-        self._wgmma_works: bool | None = None  # until its first use
+        self._wgmma_works: bool | None = None  # None leaves it to the checks
+        self._passed: set[check.Check] = set()
         self._on_trial = False
         if self.target.group_mma and not isinstance(driver, bindings.Bindings):
             self.target = cm.target(fallback.TARGET)  # PyCUDA has no tensor maps
@@ -73,41 +74,53 @@ class Gpu(Accelerator):
                 hint="Use smaller tiles or fewer stages.",
             )
         kernel, recipe = compiled.ir, Recipe.of(compiled.source)
-        source = check.impatient(compiled.source) if self._on_trial else compiled.source
-        sizes = (recipe or kernel).threads, compiled.shared_bytes
+        source, shared_bytes = compiled.source, compiled.shared_bytes
+        if self._on_trial:
+            source, shared_bytes = patience.impatient(source, shared_bytes)
+        sizes = (recipe or kernel).threads, shared_bytes
         image = Image(source.encode() + b"\0", entry_name(kernel), Parameters(kernel), *sizes)
+        if self._on_trial:
+            return self._for_trial(image, recipe)
         if recipe is None:
             return self.driver.load(image)
-        plain = _refused if self._on_trial else fallback.plain_program(self, compiled)
-        if isinstance(self.driver, bindings.Bindings) and self._trusts_wgmma(self.driver):
+        plain = fallback.plain_program(self, compiled)
+        if isinstance(self.driver, bindings.Bindings) and all(
+            self._passes(self.driver, x) for x in check.needed(source)
+        ):
             program = mapped.Mapped(self.driver, image, recipe, plain)
             if program.can_run:
                 return program
-            if self._on_trial:
-                raise cm.DeviceError("the driver gave the kernel fewer registers than it asked for")
         return plain()
 
-    def _trusts_wgmma(self, driver: bindings.Bindings) -> bool:
-        if self._wgmma_works is None:
-            trial = copy.copy(self)
-            trial._on_trial = trial._wgmma_works = True
+    def _for_trial(self, image: Image, recipe: Recipe | None) -> Program:
+        assert recipe and isinstance(self.driver, bindings.Bindings)
+        program = mapped.Mapped(self.driver, image, recipe, _refused)
+        if not program.can_run:
+            raise cm.DeviceError("the driver gave the kernel fewer registers than it asked for")
+        return lambda arguments, _, stream: program(arguments, (check.MOST_BLOCKS, 1, 1), stream)
+
+    def _passes(self, driver: bindings.Bindings, which: check.Check) -> bool:
+        """Runs it on first need. One failure takes the whole device off the path."""
+        if self._wgmma_works is None and which not in self._passed:
+            device = copy.copy(self)
+            device._on_trial = True
             try:
                 with aside.stream(driver) as own:
-                    cause = check.failure(
-                        trial, own, functools.partial(aside.mirrored, driver, own)
-                    )
+                    mirrored = functools.partial(aside.mirrored, driver, own)
+                    cause = which(check.Trial(device, own, mirrored))
             except cm.DeviceError as error:
                 cause = error.cause
-            self._wgmma_works = cause is None
-            if cause:
-                self.target = cm.target(fallback.TARGET)
+            if cause is None:
+                self._passed.add(which)
+            else:
+                self._wgmma_works, self.target = False, cm.target(fallback.TARGET)
                 warnings.warn(
                     f"{self.name} ({self.description}) failed its check of wgmma and TMA, so it "
                     f"uses mma.sync, which is slower: {cause}. Please report this.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-        return self._wgmma_works
+        return self._wgmma_works is not False
 
     def allocate(self, size: int) -> tuple[int, object]:
         size = min(size, sys.maxsize)  # so that the driver is what refuses it, whatever its size

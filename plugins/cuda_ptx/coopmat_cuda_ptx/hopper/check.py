@@ -1,28 +1,52 @@
-"""Small exact products, which a device must get right before this path is used on it.
-
-They have what the library's kernels have: a ring that wraps around, blocks alone and in a pair that
-shares a tile, operands that lie both ways, an A from registers, ragged edges, traded registers and
-a store by TMA.
-"""
+"""Small exact cases, which a device must get right before this path is used on it."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import coopmat as cm
-from coopmat_cuda_ptx.hopper.ring import WAIT
+from coopmat_cuda_ptx.hopper.patience import has_named_barriers
 
-PATIENCE = 1 << 22  # tries of a barrier by one thread, in all: about a tenth of a second
+MOST_BLOCKS = 2  # of a launch on trial, so that each goes on from one tile to another
 
-_M, _N, _K = 256, 144, 144
-_PAIRED_ROWS = 240  # the rest go to a launch without a cluster
+_GAP = 16  # bytes before each array, where a thread that gives up leaves its mark
 _TILE = cm.Shape(128, 128, 64)
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: cm.Device
+    stream: int
+    # Lends a copy of an array in the device's memory, by its address, and copies it back.
+    mirrored: Callable[[Any], contextlib.AbstractContextManager[int]]
+
+    def failure(
+        self, what: str, inputs: list[NDArray[Any]], expected: NDArray[Any], run: Callable[..., Any]
+    ) -> str | None:
+        """What went wrong, if anything, as `run` is given the inputs and then an f16 result."""
+        arrays = [*inputs, np.full(expected.shape, np.nan, np.float16)]
+        parts = [bytes(_GAP) + x.tobytes() + bytes(-x.nbytes % _GAP) for x in arrays]
+        data = np.frombuffer(b"".join(parts), np.uint8).copy()
+        starts = np.cumsum([_GAP, *map(len, parts[:-1])]).tolist()
+        with self.mirrored(data) as address:
+            run(*(self._there(x, address + at) for x, at in zip(arrays, starts)))
+        if data[starts[-1] - _GAP : starts[-1]].any():
+            return f"a wait in {what} did not end"
+        found = data[starts[-1] :].view(np.float16)[: expected.size]
+        wrong = int((found != expected.ravel()).sum())
+        return f"{wrong:,} of {expected.size:,} cells of {what} were wrong" if wrong else None
+
+    def _there(self, array: NDArray[Any], address: int) -> cm.Array:
+        like = cm.Array.of(array)
+        return cm.Array(
+            address, like.shape, like.strides, like.dtype, None, self.device, on_host=False
+        )
 
 
 @cm.kernel
@@ -39,54 +63,50 @@ def first_use(a: cm.Tensor, b: cm.Tensor, c: cm.Tensor, d: cm.Tensor, out: cm.Te
         cm.store(out[i:, j:], acc)
 
 
-def impatient(source: str) -> str:
-    """The same PTX, but a thread that has waited too long leaves, with the result unwritten.
+def products(trial: Trial) -> str | None:
+    """A ring that wraps around, blocks in a pair that shares a tile and alone, operands that lie
+    both ways, an A from registers, ragged edges, traded registers and a store by TMA."""
+    random, n, k = np.random.default_rng(0), 144, 144
 
-    A trap would end the context. So would reaching into a block that has gone: none leaves alone.
+    def run(a: cm.Array, b: cm.Array, c: cm.Array, d: cm.Array, out: cm.Array) -> None:
+        where: dict[str, Any] = {"device": trial.device, "stream": trial.stream}
+        first_use.launch(a, b, c.T, d.T, out, grid=MOST_BLOCKS, warps=8, stages=2, **where)
+
+    for m in (240, 16):  # only an even number of rows of tiles makes a cluster
+        shapes = (m, k), (k, n), (k, m), (n, k)
+        a, b, c, d = inputs = [random.integers(-2, 3, x).astype(np.float16) for x in shapes]
+        expected = np.float32(a) @ b + 2 * np.float32(c.T) @ d.T  # below 2048: exact in f16
+        if cause := trial.failure("a small product", inputs, expected, run):
+            return cause
+    return None
+
+
+def attention(trial: Trial) -> str | None:
+    """Warpgroups that take turns, queries in shared memory, two rings, and a tile cut short.
+
+    Each query scores 0 with the four keys of its kind and far less with the rest, so that its
+    result is exactly the mean of four whole numbers.
     """
-    leave = ["barrier.cluster.arrive;", "barrier.cluster.wait;", "ret;"]
-    source = source.replace("\tret;", "\t" + "\n\t".join(leave))
-    source = source.replace("\n{\n", "\n{\n\t.reg .b32 %tries;\n\tmov.u32 %tries, 0;\n", 1)
-    producer = source.find("setmaxnreg.dec")
+    random, heads, queries, keys, size = np.random.default_rng(0), 2, 248, 200, _TILE.k
+    of_keys = random.permutation(keys) // 4
+    of_queries = random.integers(0, keys // 4, (1, heads, queries))
+    one_hot = np.eye(size, dtype=np.float16)
+    k, v = np.full((2, 1, heads, keys + 8, size), np.nan, np.float16)
+    k[:, :, :keys], v[:, :, :keys] = one_hot[of_keys], random.integers(-8, 9, (heads, keys, size))
+    expected = (of_queries[..., None] == of_keys) @ np.float32(v[:, :, :keys]) / 4
 
-    def counted(found: re.Match[str]) -> str:
-        done, label = found[1], f"$patient_{found.start()}"
-        lines = [
-            f"setp.lt.u32 {done}, %tries, {PATIENCE};",
-            f"@{done} bra {label};",
-            *["wgmma.wait_group.sync.aligned 0;"] * (found.start() < producer),
-            *leave,
-            f"{label}:",
-            found[0].replace("try_wait", "test_wait"),
-            f"@!{done} add.u32 %tries, %tries, 1;",
-        ]
-        return "\n\t".join(lines)
+    def run(q: cm.Array, k: cm.Array, v: cm.Array, lengths: cm.Array, out: cm.Array) -> None:
+        where: dict[str, Any] = {"device": trial.device, "stream": trial.stream}
+        schedule = cm.Schedule(_TILE, warps=8, stages=2, splits=1)
+        cm.attention(q, k, v, kv_lengths=lengths, out=out, schedule=schedule, **where)
 
-    return re.sub(rf"{re.escape(WAIT)} (%\w+),.*;", counted, source)
+    inputs = [2048 * (one_hot[of_queries] - 1), k, v, np.array([keys], np.int32)]
+    return trial.failure("a small attention", inputs, expected, run)
 
 
-def failure(
-    device: cm.Device,
-    stream: int,
-    mirrored: Callable[[Any], contextlib.AbstractContextManager[int]],
-) -> str | None:
-    """What went wrong, if anything. `mirrored` lends a copy of an array in the device's memory."""
-    shapes = (_M, _K), (_K, _N), (_K, _M), (_N, _K), (_M, _N)
-    starts = np.cumsum([0, *(rows * cols for rows, cols in shapes)]).tolist()
-    cells = np.random.default_rng(0).integers(-2, 3, starts[-1]).astype(np.float16)
-    a, b, c, d, out = (cells[i:j].reshape(x) for i, j, x in zip(starts, starts[1:], shapes))
-    c, d = c.T, d.T
-    expected = a.astype(np.float32) @ b + 2 * c.astype(np.float32) @ d  # below 2048: exact in f16
-    out[:] = np.nan
-    with mirrored(cells) as address:
+Check = Callable[[Trial], str | None]
 
-        def there(view: NDArray[Any]) -> cm.Array:
-            at = address + view.ctypes.data - cells.ctypes.data
-            strides = tuple(stride // view.itemsize for stride in view.strides)
-            return cm.Array(at, view.shape, strides, cm.f16, None, device, on_host=False)
 
-        for rows, grid in ((slice(_PAIRED_ROWS), 2), (slice(_PAIRED_ROWS, _M), 1)):
-            arrays = map(there, (a[rows], b, c[rows], d, out[rows]))
-            first_use.launch(*arrays, grid=grid, warps=8, stages=2, device=device, stream=stream)
-    wrong = int((out != expected).sum())
-    return f"{wrong:,} of {out.size:,} cells of a small product were wrong" if wrong else None
+def needed(source: str) -> list[Check]:
+    """Those that have what this kernel has."""
+    return [products, attention] if has_named_barriers(source) else [products]

@@ -10,9 +10,10 @@ from cuda.bindings import driver as cu
 from numpy.testing import assert_array_equal
 
 import coopmat as cm
+from coopmat import testing
 from coopmat_cuda_ptx.device import open_device
 from coopmat_cuda_ptx.drivers import mapped
-from coopmat_cuda_ptx.hopper import check
+from coopmat_cuda_ptx.hopper import patience
 from coopmat_cuda_ptx.hopper.launch import TensorMap
 
 from .tools import call, integers, primary_context, product
@@ -61,7 +62,7 @@ def test_each_launch_has_the_maps_of_its_own_arrays(device, stand_in):
 FAULTS = {
     "a wrong product": ("1, 1, 0, 1;", "1, -1, 0, 1;", "cells of a small product were wrong"),
     "a wrong A from registers": (r"(\}, %\w+, %\w+), 1, 1, 0;", r"\1, -1, 1, 0;", "were wrong"),
-    "a barrier that never opens": ("\tmbarrier.arrive.shared::cluster", "// ", "cells of a small"),
+    "a barrier that never opens": ("\tmbarrier.arrive.shared::cluster", "// ", "did not end"),
     "a driver that cannot read it": (".version 8.0", ".version 9.9", "UNSUPPORTED_PTX_VERSION"),
     "too few registers": (".maxnreg 168", ".maxnreg 160", "fewer registers"),
 }
@@ -74,7 +75,7 @@ def test_a_failed_check_warns_once_and_leaves_a_device_that_works(device, stand_
     stand_in.rewrite = lambda text: re.sub(old, new, text)
 
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-        patch.setattr(check, "PATIENCE", 200)
+        patch.setattr(patience, "PATIENCE", 200)
         warnings.simplefilter("always")
         results = [cm.matmul(A, b, device=unused) for b in (B, np.asfortranarray(B))]
 
@@ -82,6 +83,66 @@ def test_a_failed_check_warns_once_and_leaves_a_device_that_works(device, stand_
     assert "uses mma.sync" in str(warning.message) and cause in str(warning.message)
     assert paths(stand_in)[-2:] == [("cm_matmul", False, 1)] * 2
     assert_array_equal(results, [product(A, B)] * 2)
+
+
+Q = np.random.default_rng(0).standard_normal((1, 1, 128, 64)).astype(np.float16)
+
+
+def attend(device):
+    schedule = cm.Schedule(cm.Shape(128, 128, 64), warps=8, stages=3)
+    found = cm.attention(Q, Q, Q, schedule=schedule, device=device)
+    expected = testing.attention_reference(Q, Q, Q)
+    testing.assert_within(found, expected.out, expected.out_bound)
+
+
+@through_bindings
+def test_taking_turns_is_checked_once_before_the_first_attention(device, stand_in):
+    unused = open_device(device.name)
+
+    cm.matmul(A, B, device=unused)
+    for _ in range(2):
+        attend(unused)
+
+    before = [*FIRST_USE, ("cm_matmul", True, 2), ("cm_attend", True, 2)]
+    assert paths(stand_in) == [*before, *[("cm_attend", True, 1)] * 2]
+    assert "bar.arrive" in stand_in.launches[3].function.module.text
+
+
+@through_bindings
+@pytest.mark.parametrize(
+    ("old", "new", "count", "cause"),
+    [
+        (r"\tmbarrier.arrive\S* %promise.*\n\tbar.arrive.*", "", 1, "a wait in a small attention"),
+        (r"(?s)(.*)\tmbarrier.arrive\S* %promise[^;]*;\n\tbar.arrive[^;]*;", r"\1", 1, "a wait in"),
+        ("ex2.approx.ftz", "abs", 0, "cells of a small attention were wrong"),
+    ],
+    ids=["no first turn", "no turn after a tile", "wrong weights"],
+)
+def test_attention_that_would_hang_or_be_wrong_falls_back(device, stand_in, old, new, count, cause):
+    unused = open_device(device.name)
+    cm.matmul(A, B, device=unused)
+    stand_in.rewrite = lambda text: re.sub(old, new, text, count=count)
+
+    with (
+        mock.patch.object(patience, "PATIENCE", 200),
+        # Tiles that nobody waits for have long landed when a block gives up, but it has no clock.
+        mock.patch("coopmat.sim.concurrent.ConcurrentEngine.finish"),
+        pytest.warns(RuntimeWarning, match=cause),
+    ):
+        attend(unused)
+
+    assert paths(stand_in)[-2:] == [("cm_attend", True, 2), ("cm_attend", False, 1)]
+
+
+@through_bindings
+def test_a_wait_that_would_hang_after_the_last_result_fails_the_check(device, stand_in):
+    last_wait = r"(?s)(.*)(mbarrier.test_wait.parity\S* (%\w+),[^;]*;)"
+    stand_in.rewrite = lambda text: re.sub(last_wait, r"\1\2 mov.pred \3, 0;", text)
+
+    with mock.patch.object(patience, "PATIENCE", 200), pytest.warns(match="did not end"):
+        found = cm.matmul(A, B, device=open_device(device.name))
+
+    assert_array_equal(found, product(A, B))
 
 
 @through_bindings

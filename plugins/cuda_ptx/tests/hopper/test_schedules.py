@@ -5,7 +5,7 @@ import pytest
 import coopmat as cm
 from coopmat.sdk import MatmulProblem
 from coopmat_cuda_ptx import ptxas
-from coopmat_cuda_ptx.hopper import check, schedules
+from coopmat_cuda_ptx.hopper import check, patience, schedules
 
 from .kernels import from_fragment
 
@@ -51,11 +51,19 @@ def test_attention_is_tuned():
     assert loop["HGMMA"] == 16 and sum(loop.values()) <= 500  # for 64 scores in each thread
 
 
-def test_the_check_of_a_first_use_assembles_with_no_endless_wait():
+@pytest.mark.parametrize("kernel", ["products", "attention"])
+def test_the_check_of_a_first_use_assembles_with_no_endless_wait(kernel):
     a, c = (cm.TensorSpec((144, 144), cm.f16, strides) for strides in ((144, 1), (1, 144)))
-    compiled = check.first_use.compile(a, a, c, c, a, warps=8, stages=2, target="sm_90a")
+    q, lengths = cm.TensorSpec((1, 2, 248, 64), cm.f16), cm.TensorSpec((1,), cm.i32)
+    if kernel == "products":
+        compiled = check.first_use.compile(a, a, c, c, a, warps=8, stages=2, target="sm_90a")
+    else:
+        schedule = cm.Schedule(cm.Shape(128, 128, 64), warps=8, stages=2, splits=1)
+        compiled = cm.attention.compile(
+            q, q, q, kv_lengths=lengths, schedule=schedule, target="sm_90a"
+        )
 
-    source = check.impatient(compiled.source)
+    source, _ = patience.impatient(compiled.source, compiled.shared_bytes)
 
     assert "try_wait" in compiled.source and "try_wait" not in source
     report = ptxas.assemble(source, "sm_90a").report
