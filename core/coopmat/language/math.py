@@ -1,14 +1,14 @@
 """Mathematical functions of numbers, vectors and fragments.
 
-Each is written once, in arithmetic that every target has. So all targets agree on them, and a
-CPU can vectorise them. They compute in f32, or in f64 if given that.
+Each is written in arithmetic that every target has, so a CPU can vectorise them. They compute in
+f32, or in f64 if given that. single.py has the f32 forms that differ.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,11 @@ import numpy as np
 from coopmat.dtypes import f32, f64, i32, i64
 from coopmat.ir import Expr
 from coopmat.ir.opcodes import Opcode
+from coopmat.language import single
 from coopmat.language.context import current
 from coopmat.language.fragment import Fragment, combine
 from coopmat.language.scalars import real
+from coopmat.language.single import polynomial
 from coopmat.language.without_f64 import LN2_HEAD, LN2_TAIL, logarithm_times, quarter_turns
 
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)  # in parts
@@ -35,14 +37,6 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*operands)
 
     return lifted
-
-
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """By Horner's rule. The constant term comes first."""
-    total = x.builder.expr(float(coefficients[-1]), x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, float(coefficient))
-    return total
 
 
 def _terms(x: Expr, for_f32: int, for_f64: int) -> range:
@@ -108,7 +102,7 @@ def rsqrt(x: Any) -> Any:
 
 def _expm1_near_zero(x: Expr) -> Expr:
     """For |x| up to ln(2) / 2."""
-    return fma(x * x, _polynomial(x, [1 / math.factorial(n + 2) for n in _terms(x, 6, 12)]), x)  # type: ignore[no-any-return]
+    return fma(x * x, polynomial(x, [1 / math.factorial(n + 2) for n in _terms(x, 6, 12)]), x)  # type: ignore[no-any-return]
 
 
 def _scaled(x: Expr, exponent: Expr) -> Expr:
@@ -153,16 +147,7 @@ def fast_exp2(x: Any) -> Any:
 
     Targets differ in the last bits. Below that range it may be 0, and above it infinite.
     """
-    b = current()
-    x = b.expr(x, f32)
-    if "exp2" in b.target.features:
-        return b.apply("exp2", x)
-    x = where(x < -127, -127.0, x)
-    x = where(x > 128, 128.0, x)
-    whole = rint(x)
-    # Beside 2**23 a whole number lands in the low bits, from where it moves to the exponent.
-    power = ((whole + (2.0**23 + 127)).bitcast(i32) << 23).bitcast(f32)
-    return _polynomial(x - whole, [math.log(2) ** n / math.factorial(n) for n in range(7)]) * power
+    return single.fast_exp2(current().expr(x, f32))
 
 
 def _doublings(x: Expr) -> tuple[Expr, Expr]:
@@ -179,7 +164,7 @@ def _logarithm(x: Expr, finish: Callable[[Expr, Expr], Any]) -> Any:
     """`finish(n, ln(m))`, for the parts that `_doublings` gives."""
     n, m = _doublings(x)
     s = (m - 1) / (m + 1)
-    ln_m = fma(s * s * s, _polynomial(s * s, [2 / (2 * i + 3) for i in _terms(x, 4, 10)]), 2 * s)
+    ln_m = fma(s * s * s, polynomial(s * s, [2 / (2 * i + 3) for i in _terms(x, 4, 10)]), 2 * s)
     result = finish(n, ln_m)
     return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, math.nan))
 
@@ -230,6 +215,8 @@ def pow(x: Any, y: Any) -> Any:
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
     x = real(x)
+    if x.dtype is not f64:
+        return single.tanh(x)
     m, n = _exp_parts(-2 * abs(x))
     power = _scaled(x.builder.expr(1.0, x.dtype), n)
     less_one = fma(m, power, power - 1)  # exp(-2|x|) - 1, without cancellation near zero
@@ -241,6 +228,8 @@ def tanh(x: Any) -> Any:
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`, without overflow."""
     x = real(x)
+    if x.dtype is not f64:
+        return single.sigmoid(x)
     small = exp(-abs(x))
     return where(x < 0, small, 1.0) / (1 + small)
 
@@ -279,7 +268,7 @@ def _erfc_fit(degree: int) -> list[float]:
 def _erfc_of_size(x: Expr) -> Any:
     """erfc(|x|)."""
     size = where(abs(x) > 28, 28.0, abs(x))
-    fit = _polynomial((size - 3) / (size + 3), _erfc_fit(len(_terms(x, 11, 28))))
+    fit = polynomial((size - 3) / (size + 3), _erfc_fit(28))
     return fit * exp(-size * size) / fma(size, 2, 1)
 
 
@@ -287,20 +276,24 @@ def _erfc_of_size(x: Expr) -> Any:
 def erf(x: Any) -> Any:
     """The error function."""
     x = real(x)
+    if x.dtype is not f64:
+        return single.erf(x)
     factor = 2 / math.sqrt(math.pi)
-    series = [factor * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in _terms(x, 9, 17)]
+    series = [factor * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(17)]
     far = 1 - _erfc_of_size(x)
-    return where(abs(x) < 0.875, x * _polynomial(x * x, series), where(x < 0, -far, far))
+    return where(abs(x) < 0.875, x * polynomial(x * x, series), where(x < 0, -far, far))
 
 
 @_elementwise
 def gelu(x: Any) -> Any:
     """`x` times the normal distribution function of `x`: the exact form, not the tanh one."""
     x = real(x)
+    if x.dtype is not f64:
+        return single.gelu(x)
     tail = 0.5 * _erfc_of_size(x * math.sqrt(0.5))
     share = where(x < 0, tail, 1 - tail)
-    if x.dtype is f64:  # the fit is at its worst near zero, where erf has a series
-        share = where(abs(x) < 0.7, fma(erf(x * math.sqrt(0.5)), 0.5, 0.5), share)
+    # The fit is at its worst near zero, where erf has a series.
+    share = where(abs(x) < 0.7, fma(erf(x * math.sqrt(0.5)), 0.5, 0.5), share)
     return where(x == -math.inf, -0.0, x * share)
 
 
@@ -318,7 +311,7 @@ def _sine(x: Expr, more_turns: int) -> Any:
     r, quadrant = _reduced(x)
     quadrant += more_turns
     odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in _terms(x, 6, 10)] for k in (1, 0))
-    size = where(quadrant & 1, _polynomial(r * r, even), r * _polynomial(r * r, odd))
+    size = where(quadrant & 1, polynomial(r * r, even), r * polynomial(r * r, odd))
     return where(abs(x) <= _LARGEST_ANGLE, where(quadrant & 2, -size, size), math.nan)
 
 

@@ -46,6 +46,20 @@ def test_other_matmuls_assemble_without_a_warning_or_a_spill(arch, dtype, size, 
     assert (report.warnings, report.spills) == ([], 0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "most"), [("gelu", 24), ("sigmoid", 24), ("tanh", 18), ("erf", 19)]
+)
+def test_an_activation_has_few_instructions_for_each_cell(name, most):
+    plain, report = (
+        cm.matmul.compile(BIG, BIG, target="sm_90a", epilogue=x).report
+        for x in (None, getattr(cm, name))
+    )
+
+    assert (report.warnings, report.spills) == ([], 0)
+    assert sum(report.instructions.values()) - sum(plain.instructions.values()) <= most * 128
+
+
 @pytest.mark.parametrize("arch", [*LISTED, "sm_80+wmma"])
 @pytest.mark.parametrize("dtype", [cm.f16, cm.i8, cm.e4m3], ids=str)
 def test_matmul_works_on_every_architecture(arch, dtype):
