@@ -13,7 +13,7 @@ from coopmat.sdk import Lowering
 
 # Before Hopper, bf16 has only the multiply-add. Adding -0 changes no product.
 _TIMES = {cm.f16: "mul.rn.f16x2 {0}, {1}, {2}", cm.bf16: "fma.rn.bf16x2 {0}, {1}, {2}, {3}"}
-_SPREAD = "prmt.b32 {0}, {1}, {2}, {3}"
+_PERMUTE = "prmt.b32 {0}, {1}, {2}, {3}"
 ROWS_DOWN = "rows down"  # the emitter makes this one part of an address
 
 
@@ -30,9 +30,14 @@ def times(b: Lowering, cells: ir.Expr, factor: ir.Expr) -> ir.Expr:
     return b.pick([_call(b, _TIMES[cells.dtype], pair, factor, *rest) for pair in pairs])
 
 
+def permute(b: Lowering, low: ir.Scalar, high: ir.Scalar, choices: ir.Scalar) -> ir.Expr:
+    """Four of two words' eight bytes, one for each low nibble. With 8 added, its top bit 8 times."""
+    return _call(b, _PERMUTE, *(b.expr(x, cm.u32) for x in (low, high, choices)))
+
+
 def spread(b: Lowering, low: ir.Expr, high: ir.Expr, byte: int) -> ir.Expr:
     """That byte of two words, as the halves of one. Neither may have its top bit set."""
-    return _call(b, _SPREAD, low, high, b.expr(0x8480 + 0x0101 * byte, cm.u32))
+    return permute(b, low, high, 0x8480 + 0x0101 * byte)
 
 
 def rows_down(b: Lowering, offset: ir.Expr, stride: ir.Expr, rows: int) -> ir.Expr:
@@ -47,13 +52,16 @@ def _product(x: Any, y: Any, *_: Any) -> Any:
     return (x.astype(np.float64) * y.astype(np.float64)).astype(x.dtype)
 
 
-def _spread(low: Any, high: Any, selector: Any) -> Any:
-    shift = 8 * (selector & 3)
-    return low >> shift & 0xFF | (high >> shift & 0xFF) << 16
+def _permuted(low: Any, high: Any, choices: Any) -> Any:
+    def byte(choice: Any) -> Any:
+        chosen = np.where(choice & 4, high, low) >> 8 * (choice & 3) & 0xFF
+        return np.where(choice & 8, (chosen >> 7) * 0xFF, chosen)
+
+    return sum(byte(choices >> 4 * i) << 8 * i for i in range(4))
 
 
 SIMULATED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_TIMES.values(), _product),
-    _SPREAD: _spread,
+    _PERMUTE: _permuted,
     ROWS_DOWN: lambda offset, stride, rows: offset + stride * rows,
 }

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering, Registers
-from coopmat_cuda_ptx.intrinsics import spread, times
+from coopmat_cuda_ptx.intrinsics import permute, spread, times
 from coopmat_cuda_ptx.table import FP8
+
+_FP4_HIGH_BYTES = 0x3E3C_3800, 0x4644_4240  # of 0, 0.5, 1, 1.5 and 2, 3, 4, 6 in f16
 
 
 def applies(home: Registers, dtype: cm.DType) -> bool:
@@ -61,16 +63,23 @@ def _from_fp8(b: Lowering, cells: ir.Expr) -> ir.Expr:
 
 
 def _from_fp4(b: Lowering, pairs: ir.Expr, dtype: cm.DType) -> ir.Expr:
+    words, widen = pairs.bitcast(cm.u32), _fp4_as_f16 if dtype is cm.f16 else _fp4_as_bf16
+    return b.pick([widen(b, words[i]) for i in range(words.width)])
+
+
+def _fp4_as_f16(b: Lowering, word: ir.Expr) -> ir.Expr:
+    """Each value's low byte is zero, and its three bits of size look the high one up."""
+    sizes, halves = word & 0x7777_7777, []
+    for codes, places in ((sizes, 0x5140), (sizes >> 16, 0x7362)):
+        signs = permute(b, word << 4, word, places) & 0x8080_8080
+        high = permute(b, *_FP4_HIGH_BYTES, codes) | signs
+        halves += [permute(b, high, 0, pair) for pair in (0x1404, 0x3424)]
+    return b.pick(halves).bitcast(cm.f16)
+
+
+def _fp4_as_bf16(b: Lowering, word: ir.Expr) -> ir.Expr:
     """With its exponent at the bottom of the wider one, a code is a tiny multiple of its value."""
-    halves, words = [], pairs.bitcast(cm.u32)
-    for word in (words[i] for i in range(words.width)):
-        if dtype is cm.f16:  # all four bits go to the high byte
-            even = word << 4 & 0x8080_8080 | word << 1 & 0x0E0E_0E0E
-            odd = word & 0x8080_8080 | word >> 3 & 0x0E0E_0E0E
-            codes = [x.bitcast(cm.u8) for x in (even, odd)]
-            both = (b.pick(codes, [i, i, 4 + i, 4 + i]).bitcast(cm.u32) for i in range(4))
-            halves += [x & 0xFF00_FF00 for x in both]
-        else:  # one multiplication makes a copy for the sign and another for the rest
-            even, odd = word & 0x0F0F_0F0F, word >> 4 & 0x0F0F_0F0F
-            halves += [spread(b, even, odd, i) * 0x1040 & 0x81C0_81C0 for i in range(4)]
-    return times(b, b.pick(halves).bitcast(dtype), b.expr(2.0 ** (dtype.bias - 1), dtype, 2))
+    even, odd = word & 0x0F0F_0F0F, word >> 4 & 0x0F0F_0F0F
+    # One multiplication makes a copy for the sign and another for the rest.
+    halves = [spread(b, even, odd, i) * 0x1040 & 0x81C0_81C0 for i in range(4)]
+    return times(b, b.pick(halves).bitcast(cm.bf16), b.expr(2.0 ** (cm.bf16.bias - 1), cm.bf16, 2))

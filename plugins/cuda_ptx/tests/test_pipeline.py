@@ -45,11 +45,11 @@ def test_a_main_loop_has_few_instructions_for_each_product(dtype, size, turned, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "dtype", "most"),
-    [(1, cm.bf16, 4.6), (16, cm.bf16, 4.6), (1, cm.f16, 5.2), (16, cm.f16, 5.9)],
+    [(1, cm.bf16, 4.6), (16, cm.bf16, 4.6), (1, cm.f16, 5.2), (16, cm.f16, 5.2)],
     ids=str,
 )
 def test_a_decode_has_few_instructions_for_each_weight(rows, dtype, most):
-    """At 3 TB/s, an H100 can issue about 5.2 for each MXFP4 weight. 16 f16 rows miss that."""
+    """At 3 TB/s, an H100 can issue about 5.2 for each MXFP4 weight."""
     w = weights("mxfp4", 8192, 8192)
 
     report = cm.matmul.compile(spec(dtype, rows, 8192), w.T, target="sm_90a").report
