@@ -58,7 +58,8 @@ ELSEWHERE = $(BIN)/uv venv --quiet --clear --python $(1) .tools/other \
 	&& $(BIN)/uv pip install --quiet --python .tools/other $(RUNNER_PACKAGES) ipython \
 	&& .tools/other/bin/coopmat demo \
 	&& .tools/other/bin/python -m pytest -q $(addprefix core/tests/,cli ir language plugin runtime)
-test-pythons: .venv/.tools
+test-pythons: | $(BIN)/pip
+	$(PIP) install --quiet --constraint constraints.txt uv
 	for python in $(PYTHONS); do $(call ELSEWHERE,$$python) || exit 1; done
 	$(call ELSEWHERE,$(BIN)/python,--resolution lowest-direct)
 
