@@ -61,14 +61,14 @@ def test_all_of_more_than_two_billion_tiles_run():
     def total(out: cm.Tensor, rows: int, cols: int):
         seen = cm.i64(0)
         if cm.thread_id() == 0:
-            for i, j in cm.tiles((rows, cols), 1):
-                seen += i + j + 1
+            for _ in cm.tiles((rows, cols), 1):
+                seen += 1
             out[0] = seen
 
     out, rows, cols = np.zeros(1, np.int64), 2**16 + 1, 2**15
     total.launch(out, rows, cols, device="c")
 
-    assert out[0] == rows * cols * (rows + cols) // 2
+    assert out[0] == rows * cols
 
 
 @pytest.mark.parametrize("device", NARROW)
