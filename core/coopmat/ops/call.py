@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from coopmat import plugin
 from coopmat.capability import Schedule, Target
 from coopmat.dtypes import DType
-from coopmat.ops import kernels, results
+from coopmat.ops import copy_kernels, results
 from coopmat.ops.matmul_shapes import Sizes
 from coopmat.runtime import devices
 from coopmat.runtime.array import Array, TensorSpec
@@ -103,7 +103,7 @@ class Call(abc.ABC):
         arrays = {name: stand_in(*form) for name, form in self.results(target).items()}
         setting = Setting(target, devices.workers(target), stand_in, schedule)
         steps = self.steps(arrays | self.arrays, setting)
-        main = next(step for step in steps if step.roots[0] is not kernels.copy.kernel_function)
+        main = next(step for step in steps if step.roots[0] not in copy_kernels.ALL)
         compiled = main.variant.compiled
         _ = compiled.source  # so that what the target cannot do is refused here
         return compiled

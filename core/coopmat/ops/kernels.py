@@ -19,15 +19,20 @@ def matmul(
     c: Tensor | None,
     a_scales: Tensor | None,
     b_scales: Tensor | None,
+    factors: Tensor | None,
+    wanted: Tensor | None,
     alpha: Any,
     beta: Any,
     tile: Const,
     types: Const,
     epilogue: Const,
 ) -> None:
-    """`out = epilogue(alpha * a @ b + beta * c)`. All but a, b and out may be None."""
+    """`out = epilogue(alpha * factors * (a @ b) + beta * c)`, unless `wanted[0]` is 0.
 
-    for *batch, top, left in tiles(out.shape, tile):
+    All but a, b and out may be None. `factors` has one row or one column.
+    """
+
+    def multiply(batch: Any, top: Any, left: Any) -> None:
         acc = Fragment.full(Role.ACC, tile, 0, types.acc)
         k, sizes = 0, types.scale_blocks
         for a_tile, b_tile in pipeline(a[*batch, top:, :], b[*batch, :, left:], tile=tile):
@@ -36,8 +41,12 @@ def matmul(
             block_mma(a_tile, b_tile, acc, types.operands, scales=(of_a, of_b), scale_block=sizes)
             if any(sizes):
                 k += tile.k
-        finish = _finishing((*batch, top, left), c, alpha, beta, types, epilogue)
+        finish = _finishing((*batch, top, left), c, factors, alpha, beta, types, epilogue)
         store_product(out[*batch, top:, left:], acc, finish)
+
+    for *batch, top, left in tiles(out.shape, tile):
+        if wanted is None or wanted[0]:
+            multiply(batch, top, left)
 
 
 @kernel
@@ -45,6 +54,8 @@ def join(
     parts: Tensor,
     out: Tensor,
     c: Tensor | None,
+    factors: Tensor | None,
+    wanted: Tensor | None,
     alpha: Any,
     beta: Any,
     count: Const,
@@ -57,16 +68,21 @@ def join(
         acc = Fragment.load(Role.ACC, tile, parts[0, *batch, top:, left:], types.acc)
         for part in unroll(range(1, count)):  # so that all the loads are under way at once
             acc += Fragment.load(Role.ACC, tile, parts[part, *batch, top:, left:], types.acc)
-        finish = _finishing((*batch, top, left), c, alpha, beta, types, epilogue)
-        store(out[*batch, top:, left:], acc, finish)
+        finish = _finishing((*batch, top, left), c, factors, alpha, beta, types, epilogue)
+        if wanted is None or wanted[0]:
+            store(out[*batch, top:, left:], acc, finish)
 
 
-def _finishing(corner: Any, c: Any, alpha: Any, beta: Any, types: Any, epilogue: Any) -> Any:
+def _finishing(
+    corner: Any, c: Any, factors: Any, alpha: Any, beta: Any, types: Any, epilogue: Any
+) -> Any:
     """What turns a sum into a cell of the result, in the tile at `corner`."""
     *batch, top, left = corner
 
     def cell(x: Any, row: Any, col: Any) -> Any:
         row, col, x = top + row, left + col, cast(x, types.scaled)
+        if factors is not None:
+            x *= factors[*batch, min(row, factors.shape[-2] - 1), min(col, factors.shape[-1] - 1)]
         if alpha is not None:
             x *= alpha
         if c is not None:

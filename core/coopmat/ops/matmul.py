@@ -78,13 +78,15 @@ class MatmulCall(Call):
         return {"out": (self.shape, self._types(target).out)}
 
     def schedule(self, arrays: Mapping[str, Array], setting: Setting) -> Schedule:
-        arrays = realigned(arrays, setting)[0]
-        return matmul_plan.plan(arrays, self._types(setting.target), setting).schedule
+        products = realigned(arrays, self._types(setting.target), setting)[1]
+        return matmul_plan.plan(*products[0]).schedule
 
     def steps(self, arrays: Mapping[str, Array], setting: Setting) -> list[Step]:
-        arrays, copies = realigned(arrays, setting)
-        plan = matmul_plan.plan(arrays, self._types(setting.target), setting)
-        return copies + plan.steps(arrays, self.alpha, self.beta, self.epilogue, setting.scratch)
+        steps, products = realigned(arrays, self._types(setting.target), setting)
+        ending = self.alpha, self.beta, self.epilogue, setting.scratch
+        return steps + [
+            x for one in products for x in matmul_plan.plan(*one).steps(one.arrays, *ending)
+        ]
 
     def may_be_out(self, name: str) -> bool:
         # A cell of c is read just before the same cell of out is written.

@@ -23,7 +23,7 @@ from coopmat.runtime.array import Array
 from coopmat.runtime.kernel import Kernel
 from coopmat.runtime.step import Step
 
-_NAMES = Views._fields[:6]
+_NAMES = Views._fields[:-1]
 _SWAPPED = {"a": "b", "b": "a", "a_scales": "b_scales", "b_scales": "a_scales"}
 
 # A share of k must pay for its sums going to memory and back, and for a second launch.
@@ -81,11 +81,11 @@ class Plan:
         epilogue: Any,
         scratch: Callable[[Sizes, DType], Array],
     ) -> list[Step]:
-        a, b, out, c, of_a, of_b = self._viewed(arrays)
+        a, b, out, c, of_a, of_b, factors = self._viewed(arrays)
         types = self.types
         ending = {"out": out, "c": c, "alpha": _factor("alpha", alpha, types.scaled)}
         ending |= {"beta": _factor("beta", beta, types.scaled), "types": types}
-        ending["epilogue"] = epilogue
+        ending |= {"epilogue": epilogue, "factors": factors, "wanted": arrays.get("wanted")}
         if not self.share:
             operands = {"a": a, "b": b, "a_scales": of_a, "b_scales": of_b}
             steps = [self._product(operands | ending, self.schedule.grid)]
@@ -117,7 +117,7 @@ class Plan:
                 out = parts.viewed(
                     (count, *parts.shape[1:]), parts.strides, first * parts.strides[0]
                 )
-                plain = dict.fromkeys(("c", "alpha", "beta", "epilogue"))
+                plain = dict.fromkeys(("c", "factors", "wanted", "alpha", "beta", "epilogue"))
                 steps.append(self._product(operands | plain | {"out": out, "types": types}))
         return steps
 
@@ -138,7 +138,7 @@ class Plan:
 
     def _viewed(self, arrays: Mapping[str, Array]) -> list[Any]:
         names = [_SWAPPED.get(name, name) for name in _NAMES] if self.views.swapped else _NAMES
-        return [view and arrays[name].viewed(*view) for name, view in zip(names, self.views[:6])]
+        return [view and arrays[name].viewed(*view) for name, view in zip(names, self.views[:-1])]
 
 
 def _schedule(target: Target, problem: MatmulProblem) -> Schedule:

@@ -42,6 +42,7 @@ class Views(NamedTuple):
     c: Strided | None
     a_scales: Strided | None
     b_scales: Strided | None
+    factors: Strided | None  # of the result's rows or of its columns
     swapped: bool  # the transpose is computed, so `a` is a view of b and `b` of a
 
 
@@ -52,12 +53,13 @@ def kernel_views(
     c: Strided | None,
     a_scales: Strided | None,
     b_scales: Strided | None,
+    factors: Strided | None,
     rearrange: bool,
 ) -> Views:
     """With `rearrange`, axes may be merged and swapped: no epilogue will see the indices."""
     # What is absent is stood in for by its neighbour, which allows the same merges.
     lefts, rights = [a, a_scales or a], [b, b_scales or b]
-    results = [out, broadcast(c or out, out[0])]
+    results = [out, *(broadcast(x or out, out[0]) for x in (c, factors))]
     if len(b[0]) == 1:
         rights = [_with_axis(x, 1) for x in rights]
         results = [_with_axis(x, len(x[0])) for x in results]
@@ -76,8 +78,10 @@ def kernel_views(
         if swapped:
             views = [transposed(x) for x in (*views[2:4], *views[:2], *views[4:])]
             a_scales, b_scales = b_scales, a_scales
-    a, of_a, b, of_b, out, added = views
-    return Views(a, b, out, c and added, a_scales and of_a, b_scales and of_b, swapped)
+    a, of_a, b, of_b, out, added, (shape, strides) = views
+    shape = *shape[:-2], *(n if stride else 1 for n, stride in zip(shape[-2:], strides[-2:]))
+    scales = a_scales and of_a, b_scales and of_b, factors and (shape, strides)
+    return Views(a, b, out, c and added, *scales, swapped)
 
 
 def _with_axis(view: Strided, axis: int) -> Strided:
