@@ -13,7 +13,7 @@ import pytest
 import coopmat as cm
 
 PRELUDE = """
-import atexit, os, signal, sys, threading, time
+import os, signal, sys, threading, time
 import numpy as np, coopmat as cm
 
 def multiply(size, dtype, device="cpu"):
@@ -24,10 +24,7 @@ def in_a_child(work):
     if not (child := os.fork()):
         signal.alarm(60)  # so that a child that hangs does not outlive the test
         work()
-        # Our exit handlers run, but not those of a driver whose threads are gone.
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        os._exit(0)
+        sys.exit()
     assert os.waitpid(child, 0)[1] == 0
 """
 
@@ -79,7 +76,9 @@ finally:
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["vulkan:0", "webgpu:0"])
-def test_a_driver_that_cannot_cross_a_fork_says_so(name, need):
+def test_a_driver_that_cannot_cross_a_fork_says_so(name, need, monkeypatch):
+    # Mesa's own exit handler waits for the threads of this cache, which a child does not have.
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
     need(name in [device.name for device in cm.devices()], f"the device {name}")
     script = f"""
 def use():
