@@ -24,7 +24,7 @@ _SHARING_ALIGNMENT = 64  # JAX copies a host array that has less
 
 
 def given_output(out: Any, shape: tuple[int, ...], dtype: DType | None) -> Array:
-    if not is_array(out) or isinstance(out, np.generic):
+    if not is_array(out):
         raise ArgumentError(f"out must be an array, not a {type(out).__name__}")
     array = Array.of(out)
     if array.shape != shape:

@@ -71,7 +71,7 @@ def _reader(item: Any) -> Callable[[Any], Array] | None:
     kind = type(item)
     if kind in _READERS:
         return _READERS[kind]
-    if hasattr(kind, "__dlpack__"):
+    if hasattr(kind, "__dlpack__") and not isinstance(item, np.generic):  # as from NumPy 2.6
         known = libraries.reader(item)
         return _READERS.setdefault(kind, known) if known else of_dlpack
     for attribute, read in _protocols(plugins()):
@@ -118,7 +118,7 @@ class Array:
             if len(strides) != len(shape):
                 raise ArgumentError(f"{item} needs one stride for each axis")
             return Array(0, shape, strides, dtypes.as_dtype(item.dtype), item)
-        if not isinstance(item, np.generic) and (read := _reader(item)):
+        if read := _reader(item):
             return read(item)
         try:
             return Array.of_numpy(np.asarray(item))
