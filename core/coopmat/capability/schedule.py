@@ -1,10 +1,10 @@
 """How a target wants a library kernel cut up. The kernel's source is the same for all."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
-from coopmat.layout import Shape
+from coopmat.layout import Shape, cdiv
 
 MOST_SPLITS = 256
 
@@ -29,6 +29,15 @@ class MatmulProblem:
     def along_k(self) -> bool:
         """Whether both operands are contiguous along k, as in `x @ w.T`."""
         return self.k_strides == (1, 1)
+
+    def trimmed(self, tile: Shape, least: Shape) -> Shape:
+        """`tile`, no longer along any axis than the power of two that covers the product."""
+        axes = zip(astuple(tile), astuple(least), (self.m, self.n, self.k))
+        return Shape(*(max(min(size, 1 << (n - 1).bit_length()), low) for size, low, n in axes))
+
+    def tiles(self, tile: Shape) -> int:
+        """How many cover the result."""
+        return int(self.batch * cdiv(self.m, tile.m) * cdiv(self.n, tile.n))
 
 
 @dataclass(frozen=True)

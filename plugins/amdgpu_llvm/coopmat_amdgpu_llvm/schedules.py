@@ -16,6 +16,7 @@ _USUAL_WORKERS = {"RDNA3": 48, "RDNA4": 32, "CDNA2": 110, "CDNA3": 304, "CDNA4":
 # its registers, and so are only for operands that go to the instruction as they are.
 _RDNA_TILES = [(128, 256, 256), (128, 128, 128), (128, 128, 256), (64, 64, 128), (32, 32, 64)]
 _CDNA_TILES = [(256, 256, 512), (128, 256, 256), (128, 128, 256), (64, 64, 256), (32, 32, 64)]
+_SIDE = 16  # of the smallest instruction's result
 
 
 def matmul_schedule(chip: Chip, target: cm.Target, problem: MatmulProblem) -> Schedule:
@@ -27,15 +28,21 @@ def matmul_schedule(chip: Chip, target: cm.Target, problem: MatmulProblem) -> Sc
     elif not direct or spec.a.bits != 16 or spec.b.bits != 16:
         tiles = tiles[2:]
     workers = problem.workers or _USUAL_WORKERS[chip.family]
-
-    def cost(tile: tuple[int, int, int]) -> int:
-        """Rounds of blocks, times the work of one: its products, and the operands that it loads."""
-        rows, cols, _ = tile
-        blocks = problem.batch * cm.cdiv(problem.m, rows) * cm.cdiv(problem.n, cols)
-        return int(cm.cdiv(blocks, workers) * (rows * cols + 96 * (rows + cols)))
-
-    rows, cols, threads = min(tiles, key=cost)
     # Each thread should have enough of a tile to load whole words where it must transpose them.
     row_bytes = 128 if direct and (problem.a.bits == 8 or not chip.is_rdna) else 64
-    depth = max(row_bytes // max(problem.a.itemsize, problem.b.itemsize), spec.k if spec else 1)
-    return Schedule(cm.Shape(rows, cols, depth), threads // chip.lanes)
+    depth = row_bytes // max(problem.a.itemsize, problem.b.itemsize)
+    small = target.choose_mma(*problem.operands, problem.acc, cm.Shape(_SIDE, _SIDE, 64))
+    least = cm.Shape(_SIDE, _SIDE, small.k if small else 4)
+
+    def trimmed(rows: int, cols: int, threads: int) -> Schedule:
+        """Few rows or a small product get a smaller tile, and no wave without a part of it."""
+        tile = problem.trimmed(cm.Shape(rows, cols, depth), least)
+        return Schedule(tile, min(threads // chip.lanes, tile.m * tile.n // _SIDE**2))
+
+    def cost(schedule: Schedule) -> tuple[int, int]:
+        """Rounds of blocks, times the work of one: its products, and the operands that it loads."""
+        tile = schedule.tile
+        rounds = cm.cdiv(problem.tiles(tile), workers)
+        return rounds * (tile.m * tile.n + 96 * (tile.m + tile.n)), schedule.warps
+
+    return min((trimmed(*tile) for tile in tiles), key=cost)

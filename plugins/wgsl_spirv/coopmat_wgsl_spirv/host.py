@@ -46,6 +46,11 @@ class Limits(NamedTuple):
     bindings: int
 
 
+def assumed_workers(is_discrete: bool, is_software: bool) -> int:
+    """For a device that does not say. Too many costs little: each runs several blocks at once."""
+    return (os.cpu_count() or 1) if is_software else 32 if is_discrete else 16
+
+
 class ShaderDevice(Accelerator):
     """Has one queue, on which work runs in order."""
 

@@ -14,7 +14,14 @@ from typing import Any
 import coopmat as cm
 from coopmat.sdk import Program, device_index, exclusive
 from coopmat_wgsl_spirv import profiles
-from coopmat_wgsl_spirv.host import Binding, Buffer, Limits, ShaderDevice, ShaderProgram
+from coopmat_wgsl_spirv.host import (
+    Binding,
+    Buffer,
+    Limits,
+    ShaderDevice,
+    ShaderProgram,
+    assumed_workers,
+)
 from coopmat_wgsl_spirv.profiles import Feature, Profile
 from coopmat_wgsl_spirv.shader.flatten import flatten
 from coopmat_wgsl_spirv.vulkan.physical import Physical, of_any_version, physical_devices
@@ -81,7 +88,10 @@ class WebGpu(ShaderDevice):
         super().__init__()
         self.name, self.adapter = name, adapter
         self.description = profile.description
-        self.evidence = "software driver" if adapter.info["adapter_type"] == "CPU" else "hardware"
+        kind, physical = adapter.info["adapter_type"], _in_vulkan(adapter)
+        self.evidence = "software driver" if kind == "CPU" else "hardware"
+        assumed = assumed_workers(kind == "DiscreteGPU", kind == "CPU")
+        self.workers = physical.workers if physical else assumed
         self.target = cm.target(profiles.register(profile, name))
         self.limits = Limits(
             adapter.limits["max-buffer-size"],

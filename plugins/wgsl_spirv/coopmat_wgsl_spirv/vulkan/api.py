@@ -104,6 +104,9 @@ PhysicalDeviceShaderFmaFeaturesKHR = _sparse(
 PhysicalDeviceShaderBfloat16FeaturesKHR = _sparse(
     1000141000, 32, shaderBFloat16Type=16, shaderBFloat16CooperativeMatrix=24
 )
+PhysicalDeviceShaderSMBuiltinsPropertiesNV = _sparse(1000154001, 24, shaderSMCount=16)
+PhysicalDeviceShaderCoreProperties2AMD = _sparse(1000227000, 24, activeComputeUnitCount=20)
+PhysicalDeviceShaderCoreBuiltinsPropertiesARM = _sparse(1000497001, 32, shaderCoreCount=24)
 CooperativeMatrixPropertiesKHR = _struct(
     1000506001, "MSize NSize KSize AType BType CType ResultType saturatingAccumulation scope"
 )

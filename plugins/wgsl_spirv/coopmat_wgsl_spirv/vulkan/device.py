@@ -23,7 +23,7 @@ class Vulkan(ShaderDevice):
         self.name, self.physical = name, physical
         self.description = physical.description
         self.evidence = "software driver" if physical.is_software else "hardware"
-        self.limits = physical.limits
+        self.limits, self.workers = physical.limits, physical.workers
         self.target = cm.target(profiles.register(physical.profile, name))
 
     @functools.cached_property

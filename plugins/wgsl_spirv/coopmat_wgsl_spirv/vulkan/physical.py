@@ -8,7 +8,7 @@ import functools
 from ctypes import byref
 
 import coopmat as cm
-from coopmat_wgsl_spirv.host import Limits
+from coopmat_wgsl_spirv.host import Limits, assumed_workers
 from coopmat_wgsl_spirv.profiles import Feature, Product, Profile
 from coopmat_wgsl_spirv.vulkan import api
 
@@ -23,6 +23,18 @@ _EXTENSIONS = {
     "VK_KHR_cooperative_matrix": api.PhysicalDeviceCooperativeMatrixFeaturesKHR,
     "VK_KHR_shader_bfloat16": api.PhysicalDeviceShaderBfloat16FeaturesKHR,
     "VK_KHR_shader_fma": api.PhysicalDeviceShaderFmaFeaturesKHR,
+}
+# Vulkan itself does not say how large a device is, but these do.
+_CORE_COUNTS = {
+    "VK_NV_shader_sm_builtins": (api.PhysicalDeviceShaderSMBuiltinsPropertiesNV, "shaderSMCount"),
+    "VK_AMD_shader_core_properties2": (
+        api.PhysicalDeviceShaderCoreProperties2AMD,
+        "activeComputeUnitCount",
+    ),
+    "VK_ARM_shader_core_builtins": (
+        api.PhysicalDeviceShaderCoreBuiltinsPropertiesARM,
+        "shaderCoreCount",
+    ),
 }
 _DISCRETE, _SOFTWARE = 2, 4  # of VkPhysicalDeviceType
 _SUBGROUP_SCOPE = 3
@@ -72,12 +84,27 @@ class Physical:
         self.subgroup_sizes: tuple[int, int] = self._v13.minSubgroupSize, self._v13.maxSubgroupSize
 
     @functools.cached_property
-    def extensions(self) -> list[str]:
-        """Those that are present, of those that we use."""
+    def _offered(self) -> list[str]:
         command = self.vk.EnumerateDeviceExtensionProperties
         offered = api.listed(command, api.ExtensionProperties, self.handle, None)
+        return [x.extensionName.decode() for x in offered]
+
+    @functools.cached_property
+    def extensions(self) -> list[str]:
+        """Those that are present, of those that we use."""
         wanted = (*_EXTENSIONS, "VK_KHR_portability_subset")
-        return [name for x in offered if (name := x.extensionName.decode()) in wanted]
+        return [name for name in self._offered if name in wanted]
+
+    @functools.cached_property
+    def workers(self) -> int:
+        """Its multiprocessors, compute units or cores."""
+        for extension, (kind, field) in _CORE_COUNTS.items():
+            if extension in self._offered:
+                chain = api.chained(api.PhysicalDeviceProperties2(), found := kind())
+                self.vk.GetPhysicalDeviceProperties2(self.handle, byref(chain))
+                if count := getattr(found, field):
+                    return int(count)
+        return assumed_workers(self.core.deviceType == _DISCRETE, self.is_software)
 
     @functools.cached_property
     def features(self) -> list[api.Struct]:
