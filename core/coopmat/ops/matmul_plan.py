@@ -157,7 +157,7 @@ def _schedule(target: Target, problem: MatmulProblem) -> Schedule:
 
 def _splits(problem: MatmulProblem, tile: Shape) -> int:
     """As many as give work to the workers that the result's tiles would leave idle."""
-    tiles = problem.batch * cdiv(problem.m, tile.m) * cdiv(problem.n, tile.n)
+    tiles = problem.tiles(tile)
     deep_enough = problem.k // max(_LEAST_STEPS * tile.k, _LEAST_SHARE)
     return max(min((problem.workers or 1) // max(tiles, 1), deep_enough, _MOST_SPLITS), 1)
 

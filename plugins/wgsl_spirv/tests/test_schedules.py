@@ -73,7 +73,7 @@ class Pretending:
     def __init__(self, vk, device_type, structure_type, offset):
         self.vk, self.answers = vk, (device_type, structure_type, offset)
 
-    def GetPhysicalDeviceProperties2(self, handle, reference):  # noqa: N802
+    def GetPhysicalDeviceProperties2(self, handle, reference):
         device_type, structure_type, offset = self.answers
         self.vk.GetPhysicalDeviceProperties2(handle, reference)
         head = reference._obj
