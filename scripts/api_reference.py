@@ -12,7 +12,7 @@ import inspect
 import itertools
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -191,15 +191,11 @@ def _class(name: str, module: str, node: ast.ClassDef) -> Iterator[str]:
     yield from methods
 
 
-def _callable_object(name: str, made: object) -> Iterator[str]:
-    """Such as `cm.matmul`: a function that has methods."""
-    found = _find(type(made).__module__, type(made).__name__)
-    assert found and isinstance(found.node, ast.ClassDef)
-    for item in found.node.body:
-        if isinstance(item, ast.FunctionDef) and re.match("__call__|[a-z]", item.name):
-            full = name if item.name == "__call__" else f"{name}.{item.name}"
-            yield _signature(full, item)
-            yield _required(full, ast.get_docstring(item))
+def _function(name: str, function: Callable[..., object]) -> Iterator[str]:
+    [node] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    assert isinstance(node, ast.FunctionDef)
+    yield _signature(name, node)
+    yield _required(name, inspect.getdoc(function))
 
 
 def _title(name: str, definition: Definition) -> str:
@@ -214,17 +210,14 @@ def _entry(name: str, definition: Definition) -> Iterator[str]:
         case ast.FunctionDef():
             yield _signature(name, node)
             yield _required(name, ast.get_docstring(node))
+            if compile := getattr(getattr(cm, name.removeprefix("cm."), None), "compile", None):
+                yield from _function(f"{name}.compile", compile)
         case ast.ClassDef():
             yield from _class(name, definition.module, node)
         case ast.AnnAssign():
             yield _required(name, _text_after(definition))
-        case _ if inspect.isfunction(made := getattr(cm, name.removeprefix("cm."))):
-            [function] = ast.parse(textwrap.dedent(inspect.getsource(made))).body
-            assert isinstance(function, ast.FunctionDef)
-            yield _signature(name, function)
-            yield _required(name, inspect.getdoc(made))
         case _:
-            yield from _callable_object(name, made)
+            yield from _function(name, getattr(cm, name.removeprefix("cm.")))
 
 
 def _text_after(definition: Definition) -> str | None:

@@ -23,7 +23,7 @@ from coopmat.layout import Cell, Grid, Opaque, Swizzle, Tiling
 from coopmat.layout.linear import along, steps
 from coopmat.lock import exclusive
 from coopmat.plugin import hookimpl
-from coopmat.runtime import kernel_log
+from coopmat.runtime import kernel_log, launcher
 from coopmat.runtime.cache import cached
 from coopmat.runtime.compiled import Binary
 from coopmat.runtime.device import Accelerator, Program
@@ -96,6 +96,7 @@ __all__ = [
     "kernel_log",
     "lane_step",
     "lanes_together",
+    "launcher",
     "llvm_text",
     "load_matrices",
     "matrix_moves",

@@ -16,14 +16,18 @@ from coopmat_conformance.cases.products import HALF, SPLIT
 from coopmat_conformance.rig import Rig
 
 _ROUNDS = 6
+_MANY_ROUNDS = 70  # by then, core calls a bound function from native code
 
 
 def cases(target: cm.Target) -> Iterator[Case]:
     for kind, as_numpy in (("device", False), ("numpy", True)):
         for place in (PLAIN, Place("col", "backwards", "offset")):
-            yield Case(f"repeated/launch/{kind}-{place}", _launches, (as_numpy, place), True)
+            yield Case(
+                f"repeated/launch/{kind}-{place}", _launches, (as_numpy, place, _ROUNDS), True
+            )
         yield Case(f"repeated/matmul/{kind}-whole", _products, (as_numpy, None))
         yield Case(f"repeated/matmul/{kind}-split", _products, (as_numpy, SPLIT), not as_numpy)
+    yield Case("repeated/launch/often", _launches, (False, PLAIN, _MANY_ROUNDS), True)
 
 
 @cm.kernel
@@ -34,9 +38,9 @@ def _affine(shift: int, x: cm.Tensor, scale: float, out: cm.Tensor, negate: bool
         out[row, col] = -value if negate else value
 
 
-def _launches(rig: Rig, as_numpy: bool, place: Place) -> None:
+def _launches(rig: Rig, as_numpy: bool, place: Place, turns: int) -> None:
     rig.as_numpy, rounds = as_numpy, []
-    for turn in range(_ROUNDS):
+    for turn in range(turns):
         values, shift, scale = rig.random.integers(-99, 99, (3, 21)), 7 * turn - 20, turn + 0.5
         x, out = rig.input(values, cm.f16, place), rig.output(values.shape, cm.f32, place)
         rig.launch(_affine, shift, x, scale, out, turn % 2 == 1, grid=3)

@@ -25,7 +25,7 @@ class CuPy(Library):
     name = "CuPy"
     frees_in_stream_order = True
     key = operator.attrgetter("__class__", "shape", "strides", "dtype", "data.device_id")
-    address = "{}.data.ptr"
+    address = operator.attrgetter("data.ptr")
 
     def __init__(self, device_type: int, index: int) -> None:
         self.index, self.device = index, devices.holder(device_type, index)
@@ -37,9 +37,9 @@ class CuPy(Library):
         with beside.device:
             return cupy.empty(shape, dtype.numpy)
 
-    def maker(self, result: Any) -> Callable[[], Any]:
+    def maker(self, result: Any) -> tuple[Any, ...]:
         beside = self.empty(result, (), dtypes.u8)
-        return functools.partial(self.empty, beside, result.shape, _element(result.dtype))
+        return self.empty, beside, result.shape, _element(result.dtype)
 
 
 _place = functools.cache(CuPy)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from coopmat.dtypes import DType
@@ -13,6 +13,16 @@ if TYPE_CHECKING:
 
 # Each has a module of its name here, whose `reader(kind)` gives what reads that class of array.
 _ARRAY_CLASSES = {"torch": "Tensor", "jax": "Array", "cupy": "ndarray"}
+
+# An array whose memory was freed may have the address 0 plus its offset, but none this high. A
+# shortcut for an array that lies here or above is never given one below.
+FAR = 1 << 40
+
+
+class Test(NamedTuple):
+    function: Callable[..., Any]
+    given: Sequence[int]  # which of the arrays it is called with
+    expected: Hashable
 
 
 class Library:
@@ -22,10 +32,12 @@ class Library:
     # Memory that it frees is reused only by later work on its current stream.
     frees_in_stream_order = False
     immutable = False
-    # With these, repeated calls take a shortcut: what reads a key from an array, and the Python
-    # expression for its address. Arrays with equal keys that pass `guard` differ only in that.
+    # With these, repeated calls take a shortcut: what reads a key from an array, and its address.
     key: Callable[[Any], Hashable] | None = None
-    address = ""
+    address: Callable[[Any], int] | None = None
+    # Arrays with equal keys differ only in their address, unless there is this. It then gives the
+    # tests that other arrays must pass to be like these, whatever their keys.
+    guard: Callable[[Sequence[Any]], list[Test]] | None = None
 
     def stream(self) -> int | None:
         """The handle of the stream that its next operation would run on, if it has streams."""
@@ -39,12 +51,11 @@ class Library:
         """The same for a temporary on `stream()`, if a captured graph could go on using it."""
         return None
 
-    def guard(self, array: Any) -> Callable[[Any], bool] | None:
-        """What tells whether another array is like this one, if their keys do not say it all."""
-        return None
+    def maker(self, result: Any) -> tuple[Any, ...] | None:
+        """The function and arguments that most quickly make more row-major arrays like `result`.
 
-    def maker(self, result: Any) -> Callable[[], Any] | None:
-        """The quickest way to more row-major arrays like `result`. It must not keep that alive."""
+        They must not keep that alive.
+        """
         return None
 
     def adopt(self, beside: Any, result: Array) -> Any:

@@ -6,24 +6,25 @@ import ctypes
 import functools
 import mmap
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.graph import increment_version
 
 from coopmat import dtypes
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
-from coopmat.interop.library import Library
+from coopmat.interop.library import FAR, Library, Test
 from coopmat.runtime import devices
 from coopmat.runtime.array import Array, unpaired
 
 _OPERATORS = "Use the operators of coopmat.torch"
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY  # that of make_fx
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # where it traces before autograd instead
+_DUAL_LEVEL = functools.partial(vars(forward_ad).get, "_current_level")
+_increment_versions = torch._C._increment_version
 _FRESH_BYTES = 4 << 20  # from here on, malloc may well give pages that were never touched
 _ELEMENTS: dict[Any, DType] = {}
 _PLACES: dict[Any, Torch] = {}  # by torch's device
@@ -33,7 +34,7 @@ class Torch(Library):
     name = "torch"
     frees_in_stream_order = True
     key = operator.attrgetter("shape", "dtype")
-    address = "{}.data_ptr()"
+    address = staticmethod(torch.Tensor.data_ptr)
 
     def __init__(self, tensor: Any) -> None:
         place = tensor.device
@@ -59,30 +60,32 @@ class Torch(Library):
             return None
         return Array.of(self.empty(beside, shape, dtype))  # in a capture, from the graph's own pool
 
-    def guard(self, array: Any) -> Callable[[Any], bool]:
-        """The native test that guards torch's compiled functions. It keeps no tensor alive.
-
-        It covers class, dispatch keys, type, device, shape and strides.
-        """
-        guards = torch._C._dynamo.guards
-        alike = guards.TensorGuards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        modes, recording = torch._C._len_torch_dispatch_stack, torch.is_grad_enabled
-        if array.requires_grad:
-            return lambda new: (
-                forward_ad._current_level < 0 and not modes() and not recording() and alike(new)
+    def guard(self, tensors: Sequence[Any]) -> list[Test]:
+        tests = [Test(_DUAL_LEVEL, (), -1), Test(torch._C._len_torch_dispatch_stack, (), 0)]
+        if any(x.requires_grad for x in tensors):
+            tests.append(Test(torch.is_grad_enabled, (), False))
+        # The native test that guards torch's compiled functions covers class, dispatch keys, type,
+        # device, shape and strides, and keeps no tensor alive. It refuses one that comes twice.
+        every = range(len(tensors))
+        distinct = len({*map(id, tensors)}) == len(tensors)
+        for group in [every] if distinct else [[index] for index in every]:
+            alike = torch._C._dynamo.guards.TensorGuards(
+                *(tensors[i] for i in group), dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
-        return lambda new: forward_ad._current_level < 0 and not modes() and alike(new)
+            tests.append(Test(alike.check, group, True))
+        return tests + [Test(_has_storage, [i], True) for i in every if tensors[i].data_ptr() < FAR]
 
-    def maker(self, result: Any) -> Callable[[], Any] | None:
+    def maker(self, result: Any) -> tuple[Any, ...] | None:
         if type(result) is not torch.Tensor:
             return None
         shape, dtype = tuple(result.shape), result.dtype
         if result.is_cpu:
-            empty = torch._C._dynamo.guards._empty_strided_cpu
-            make = functools.partial(empty, shape, result.stride(), dtype)
-            return make if result.nbytes < _FRESH_BYTES else lambda: _on_huge_pages(make())
+            make = torch._C._dynamo.guards._empty_strided_cpu, shape, result.stride(), dtype
+            if result.nbytes < _FRESH_BYTES:
+                return make
+            return (lambda: _on_huge_pages(make[0](*make[1:])),)
         template = result.new_empty(()).expand(shape)  # has one element, and the device
-        return functools.partial(torch.empty_like, template, memory_format=torch.contiguous_format)
+        return functools.partial(torch.empty_like, memory_format=torch.contiguous_format), template
 
     def keep(self, owner: Any) -> Any:
         kept = owner.detach()  # `Module.to` gives a parameter other memory
@@ -94,7 +97,12 @@ class Torch(Library):
         return hasattr(owner, "coopmat_address") and owner.coopmat_address != owner.data_ptr()
 
     def wrote(self, owner: Any) -> None:
-        increment_version(owner)  # so that autograd refuses the values that it had saved
+        _increment_versions((owner,))  # so that autograd refuses the values that it had saved
+
+
+def _has_storage(tensor: Any) -> bool:
+    """One that was resized to nothing, as FSDP does, has the address 0."""
+    return bool(tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize)
 
 
 def _on_huge_pages(tensor: Any) -> Any:
@@ -151,7 +159,7 @@ def read(tensor: Any) -> Array:
         ) from None
     if tensor.is_neg():
         raise ArgumentError("a tensor is negated lazily", hint="Pass its .resolve_neg().")
-    if not address and 0 not in shape:
+    if 0 not in shape and not _has_storage(tensor):
         raise ArgumentError(f"a tensor of shape {shape} has no memory")
     dtype = _ELEMENTS.get(tensor.dtype) or _element(tensor.dtype)
     on_host = place.on_host

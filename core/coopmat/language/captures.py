@@ -8,7 +8,6 @@ what they give. An array that they reach becomes a hidden argument, so only its 
 from __future__ import annotations
 
 import builtins
-import copy
 import functools
 import operator
 import sys
@@ -27,7 +26,7 @@ from coopmat.layout import Layout, Role, Shape
 Step = Callable[[Any, Any], Any]
 Describe = Callable[[Any], TensorType | None]  # the type of an array; None for anything else
 
-_ATOMS = (int, str, bytes, type(None), range, DType, Shape, Role, MmaSpec, Layout, Target, np.dtype)
+ATOMS = (int, str, bytes, type(None), range, DType, Shape, Role, MmaSpec, Layout, Target, np.dtype)
 _INEXACT = (float, complex, np.generic)
 _WATCHED_DEPTH = 3  # an object from outside may lead to a whole program
 _UNCHANGING = frozenset({"coopmat", "numpy", "ml_dtypes", *sys.stdlib_module_names})
@@ -52,7 +51,7 @@ def is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _UNCHANGING
 
 
-class _Identity:
+class Identity:
     """Compares an object by identity. It may be a whole model, so it is held weakly if it can."""
 
     __slots__ = ("_id", "get")
@@ -62,7 +61,7 @@ class _Identity:
         self.get = weakref.ref(item) if type(item).__weakrefoffset__ else lambda: item
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Identity and other.get() is self.get() is not None
+        return type(other) is Identity and other.get() is self.get() is not None
 
     def __hash__(self) -> int:
         return self._id
@@ -74,7 +73,7 @@ def token(item: Any, describe: Describe) -> object:
     if kind is types.FunctionType:
         # A lambda made anew for each call is the same lambda, but a library's is never read.
         return item if is_library(item.__module__) else item.__code__
-    if isinstance(item, _ATOMS):
+    if isinstance(item, ATOMS):
         return kind, item
     if kind is _Contents:
         return item
@@ -90,7 +89,7 @@ def token(item: Any, describe: Describe) -> object:
         return kind
     if kind is types.ModuleType:
         return item
-    return describe(item) or _Identity(item)
+    return describe(item) or Identity(item)
 
 
 def state(item: Any) -> list[Any] | None:
@@ -103,7 +102,7 @@ def state(item: Any) -> list[Any] | None:
     return None
 
 
-class _Contents(list[Any]):
+class _Contents(tuple[Any, ...]):
     """The tokens of all that an object holds. It is its own token."""
 
 
@@ -111,14 +110,14 @@ def _contents(item: Any, depth: int) -> _Contents:
     if isinstance(item, dict):
         item = tuple(item.values())
     parts = (item if isinstance(item, tuple) else state(item)) if depth else None
-    return _Contents([(token(x, lambda _: None), _contents(x, depth - 1)) for x in parts or ()])
+    return _Contents((token(x, lambda _: None), _contents(x, depth - 1)) for x in parts or ())
 
 
 def _attribute_contents(item: Any, name: str) -> _Contents:
     return _contents((getattr(item, name),), _WATCHED_DEPTH)
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     value: int  # which of the values it gives
     source: int
     step: Step
@@ -127,18 +126,18 @@ class _Read(NamedTuple):
     same: object  # what it gave, if seeing that again settles it and the token keeps it alive
 
 
-_UNCHECKED = object()
+_UNSETTLED = object()
 
 
 class Captures:
     def __init__(self, roots: Sequence[Any], describe: Describe) -> None:
         self._describe = describe
         self._values = list(roots)
-        self._reads: list[_Read] = []
+        self.reads: list[Read] = []
         self._blanks: list[Any] = []
         self._by_read: dict[tuple[int, Step, Any], int] = {}
         self._by_identity: dict[int, int] = {}
-        self._twins: list[tuple[int, int]] = []
+        self.twins: list[tuple[int, int]] = []  # values that must stay one object
         self._given: dict[int, Any] = {}
         self.arrays: list[int] = []  # which values are hidden arguments, in order
         self.declare: Callable[[str, TensorType], Any]  # makes a tensor of one
@@ -173,10 +172,10 @@ class Captures:
             item = step(self._values[source], key)
             index = self._by_read[read] = len(self._values)
             found = token(item, self._describe)
-            settles = found is item or isinstance(item, _ATOMS)
+            settles = found is item or isinstance(item, ATOMS)
             self._values.append(item)
             self._blanks.append(None)
-            self._reads.append(_Read(index, *read, found, item if settles else _UNCHECKED))
+            self.reads.append(Read(index, *read, found, item if settles else _UNSETTLED))
         return self._by_read[read]
 
     def _give(self, index: int, name: str) -> Any:
@@ -187,7 +186,7 @@ class Captures:
 
     def _convert(self, index: int, name: str) -> Any:
         item = self._values[index]
-        if isinstance(item, _ATOMS + _INEXACT):
+        if isinstance(item, ATOMS + _INEXACT):
             return item
         if isinstance(item, tuple | list):
             items = [self._read(index, operator.getitem, i, name) for i in range(len(item))]
@@ -205,7 +204,7 @@ class Captures:
         # Later reads are recorded from the first path to an object, so two paths must stay one.
         first = self._by_identity.setdefault(id(item), index)
         if first != index:
-            self._twins.append((first, index))
+            self.twins.append((first, index))
         return item
 
     def finish(self) -> list[Any]:
@@ -216,36 +215,20 @@ class Captures:
         return arrays
 
     def replay(self, roots: Sequence[Any]) -> list[Any] | None:
-        """The hidden arguments for these roots, or None if the kernel must be traced again."""
+        """All the values for these roots, or None if the kernel must be traced again."""
         values = [*roots, *self._blanks]
-        for index, source, step, key, expected, same in self._reads:
+        for index, source, step, key, expected, same in self.reads:
             try:
                 item = values[index] = step(values[source], key)
             except (AttributeError, LookupError, NameError, ValueError):
                 return None
             if not (
                 item is same
-                or expected is _UNCHECKED
-                or (type(expected) is _Identity and expected.get() is item is not None)
+                or (type(expected) is Identity and expected.get() is item is not None)
                 or token(item, self._describe) == expected
             ):
                 return None
-        for first, second in self._twins:
+        for first, second in self.twins:
             if values[first] is not values[second]:
                 return None
-        return [values[index] for index in self.arrays] if self.arrays else []
-
-    def narrowed(self, roots: Collection[int]) -> Captures | None:
-        """For a caller whose other roots never change, and who checks the arrays' types itself.
-
-        None if that leaves nothing to replay.
-        """
-        live, narrow = set(roots), copy.copy(self)
-        narrow._reads = []
-        for read in self._reads:
-            if read.source in live:
-                live.add(read.value)
-                unchecked = read.value in self.arrays
-                narrow._reads.append(read._replace(token=_UNCHECKED) if unchecked else read)
-        narrow._twins = [pair for pair in self._twins if live.issuperset(pair)]
-        return narrow if narrow._reads or narrow._twins or self.arrays else None
+        return values

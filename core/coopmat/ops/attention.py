@@ -15,21 +15,21 @@ from coopmat.dtypes import DType, bf16, boolean, f16, f32, i32, i64
 from coopmat.errors import ArgumentError
 from coopmat.ops import results
 from coopmat.ops.attention_plan import Plan
-from coopmat.ops.call import Call, Setting
+from coopmat.ops.call import Call, Setting, compiled_by
 from coopmat.ops.matmul_shapes import Sizes, broadcast
-from coopmat.runtime import keys
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, RUN_TIME, environment
-from coopmat.runtime.shortcut import Irregular, Shortcuts, Writer
+from coopmat.runtime.shortcuts.keys import OPTION, RUN_TIME
+from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.runtime.shortcuts.writer import Irregular, Writer
 from coopmat.runtime.step import Step
 
 MOST_SIZE = 256
 
 _ARRAYS = "q", "k", "v", "mask", "bias", "kv_lengths", "out"
 _PLACES = {name: (position, None) for position, name in enumerate(_ARRAYS)}
-_shortcuts = Shortcuts()
+_shortcuts = Shortcuts([*[RUN_TIME] * len(_ARRAYS), *[OPTION] * 4])
 
 
 def _check_operands(q: Array, k: Array, v: Array) -> None:
@@ -115,7 +115,8 @@ class AttentionCall(Call):
         return_lse: bool = False,
         out: Any = None,
     ) -> None:
-        self.values, self.places, self.like = (q, k, v, mask, bias, kv_lengths, out), _PLACES, q
+        self.values = q, k, v, mask, bias, kv_lengths, out, causal, scale, return_lse
+        self.places, self.like = _PLACES, q
         arrays = self.arrays = {"q": Array.of(q), "k": Array.of(k), "v": Array.of(v)}
         _check_operands(*arrays.values())
         (batch, heads, queries, size), keys = arrays["q"].shape, arrays["k"].shape[2]
@@ -163,71 +164,59 @@ class AttentionCall(Call):
             writer.require(functools.partial(_within, self.arrays["k"].shape[2]), position)
 
 
-class Attention:
-    def __call__(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        causal: bool | str = False,
-        mask: Any = None,
-        bias: Any = None,
-        scale: float | None = None,
-        kv_lengths: Any = None,
-        return_lse: bool = False,
-        out: Any = None,
-        schedule: Schedule | None = None,
-        device: str | Device | None = None,
-        stream: Any = None,
-    ) -> Any:
-        """`softmax(scale * q @ k.T + bias) @ v` on `[batch, heads, length, size]`.
-
-        `scale` defaults to `1 / sqrt(size)`. k and v may have fewer heads than q: each then serves
-        a run of neighbouring query heads. `causal` is True, "top_left" or "bottom_right". `mask`
-        (true means attend) and `bias` broadcast to `[batch, heads, queries, keys]`. Keys from a
-        batch's `kv_lengths` on are never read. A query that sees no key gives zeros.
-
-        The result has the type of q, and is the same kind of array. `return_lse` gives
-        `(out, lse)`, where `lse` is the natural logarithm of each softmax's sum, in f32.
-        `schedule` replaces the target's own choice of tiles.
-        """
-        key: Any
-        try:
-            where = environment(DEFAULT_DEVICE) if device is None else device
-            key = RUN_TIME[type(q)](q), RUN_TIME[type(k)](k), RUN_TIME[type(v)](v), where
-            key += causal, type(causal), scale is None or keys.number(scale), return_lse
-            if not mask is bias is kv_lengths is out is schedule is stream is None:
-                others = [RUN_TIME[type(x)](x) for x in (mask, bias, kv_lengths, out)]
-                key += *others, schedule, stream is None
-            known = _shortcuts.known.get(key, ())
-        except keys.UNKNOWN:
-            key, known = None, ()
-        for shortcut in known:
-            if (result := shortcut(stream, q, k, v, mask, bias, kv_lengths, out)) is not None:
-                return result
-        call = AttentionCall(q, k, v, causal, mask, bias, scale, kv_lengths, return_lse, out)
-        return call.run(device, stream, schedule, _shortcuts, key)
-
-    def compile(
-        self,
-        q: Any,
-        k: Any,
-        v: Any,
-        *,
-        target: str | Target | None = None,
-        causal: bool | str = False,
-        mask: Any = None,
-        bias: Any = None,
-        scale: float | None = None,
-        kv_lengths: Any = None,
-        return_lse: bool = False,
-        out: Any = None,
-        schedule: Schedule | None = None,
-    ) -> Compiled:
-        """The main kernel of such a call there. A `TensorSpec` may stand for an array."""
-        call = AttentionCall(q, k, v, causal, mask, bias, scale, kv_lengths, return_lse, out)
-        return call.compile(target, schedule)
+def _compile(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    target: str | Target | None = None,
+    causal: bool | str = False,
+    mask: Any = None,
+    bias: Any = None,
+    scale: float | None = None,
+    kv_lengths: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    schedule: Schedule | None = None,
+) -> Compiled:
+    """The main kernel of such a call there. A `TensorSpec` may stand for an array."""
+    call = AttentionCall(q, k, v, causal, mask, bias, scale, kv_lengths, return_lse, out)
+    return call.compile(target, schedule)
 
 
-attention = Attention()
+@compiled_by(_compile)
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool | str = False,
+    mask: Any = None,
+    bias: Any = None,
+    scale: float | None = None,
+    kv_lengths: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    schedule: Schedule | None = None,
+    device: str | Device | None = None,
+    stream: Any = None,
+) -> Any:
+    """`softmax(scale * q @ k.T + bias) @ v` on `[batch, heads, length, size]`.
+
+    `scale` defaults to `1 / sqrt(size)`. k and v may have fewer heads than q: each then serves
+    a run of neighbouring query heads. `causal` is True, "top_left" or "bottom_right". `mask`
+    (true means attend) and `bias` broadcast to `[batch, heads, queries, keys]`. Keys from a
+    batch's `kv_lengths` on are never read. A query that sees no key gives zeros.
+
+    The result has the type of q, and is the same kind of array. `return_lse` gives
+    `(out, lse)`, where `lse` is the natural logarithm of each softmax's sum, in f32.
+    `schedule` replaces the target's own choice of tiles.
+    """
+    result = _shortcuts.run(
+        q, k, v, mask, bias, kv_lengths, out, causal, scale, return_lse,
+        schedule, device, stream,
+    )  # fmt: skip
+    if result is not None:
+        return result
+    call = AttentionCall(q, k, v, causal, mask, bias, scale, kv_lengths, return_lse, out)
+    return call.run(schedule, device, stream, _shortcuts)

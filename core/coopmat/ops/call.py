@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, Protocol, cast
 
 from coopmat import plugin
 from coopmat.capability import Schedule, Target
@@ -16,9 +16,33 @@ from coopmat.runtime import devices
 from coopmat.runtime.array import Array, TensorSpec
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.shortcut import Shortcut, Shortcuts, Writer, introduce
+from coopmat.runtime.shortcuts import keys
+from coopmat.runtime.shortcuts.script import Script
+from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.runtime.shortcuts.writer import Writer
 from coopmat.runtime.step import Step
 from coopmat.runtime.variant import require_writable
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+
+
+class Operation(Protocol[P, Q]):
+    """A function that has `compile`. An object's `__call__` would take twice as long to enter."""
+
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    def compile(self, *args: Q.args, **kwargs: Q.kwargs) -> Compiled: ...
+
+
+def compiled_by(compile: Callable[Q, Compiled]) -> Callable[[Callable[P, Any]], Operation[P, Q]]:
+    def attach(function: Callable[P, Any]) -> Operation[P, Q]:
+        vars(function)["compile"] = compile
+        compile.__name__, compile.__qualname__ = "compile", f"{function.__name__}.compile"
+        return cast("Operation[P, Q]", function)
+
+    return attach
 
 
 class Setting(NamedTuple):
@@ -33,8 +57,10 @@ class Setting(NamedTuple):
 class Call(abc.ABC):
     """The checked arguments of one call."""
 
-    values: Sequence[Any]  # as the user gave them: those that a shortcut is passed
-    places: Mapping[str, tuple[int, str | None]]  # of each array in `values`, and its attribute
+    values: Sequence[Any]  # as the user gave them, in the order of the function's `Shortcuts`
+    places: Mapping[
+        str, tuple[int, str | None]
+    ]  # of what each array is read from, and its attribute
     arrays: dict[str, Array]  # those that were given: results are like the first
     like: Any  # what that first one was read from
     function_at: int | None = None  # where `values` has a function that the kernels run
@@ -63,14 +89,7 @@ class Call(abc.ABC):
         scratch = functools.partial(results.scratch, beside, device=device, stream=stream)
         return Setting(device.target, device.workers, scratch, schedule)
 
-    def run(
-        self,
-        asked: str | Device | None,
-        stream: Any,
-        schedule: Schedule | None,
-        shortcuts: Shortcuts,
-        key: Hashable,
-    ) -> Any:
+    def run(self, schedule: Schedule | None, asked: Any, stream: Any, shortcuts: Shortcuts) -> Any:
         device = devices.choose(asked, self.arrays.values())
         setting, arrays = self.setting(device, stream, schedule), dict(self.arrays)
         first = next(iter(arrays.values()))
@@ -92,7 +111,12 @@ class Call(abc.ABC):
             results.copy(apart, out, device, stream)
         made = {name: finish() for name, finish in finishers.items()}
         if not overlaps:
-            self._learn(shortcuts, key, lambda: self._shortcut(made, device, stream, setting))
+            for name, array in self.arrays.items():
+                position, part = self.places[name]
+                if not part:
+                    keys.introduce(self.values[position], array)
+            values = *self.values, schedule, asked, stream
+            shortcuts.learn(values, lambda: self._script(Writer(values, device), made, setting))
         return made["out"] if len(made) == 1 else tuple(made.values())
 
     def compile(self, asked: str | Target | None, schedule: Schedule | None) -> Compiled:
@@ -117,20 +141,8 @@ class Call(abc.ABC):
         ]
         return any(map(out.overlaps, read + [x for step in steps for x in step.captured]))
 
-    def _learn(self, shortcuts: Shortcuts, key: Hashable, write: Callable[[], Shortcut]) -> None:
-        if key is None:
-            for name, array in self.arrays.items():
-                position, part = self.places[name]
-                if not part:
-                    introduce(self.values[position], array)
-        else:
-            shortcuts.learn(key, write)
-
-    def _shortcut(
-        self, made: Mapping[str, Any], device: Device, stream: Any, setting: Setting
-    ) -> Shortcut:
-        writer = Writer(self.values, device, stream)
-        given = {name: writer.array(*self.places[name]) for name in self.arrays}
+    def _script(self, writer: Writer, made: Mapping[str, Any], setting: Setting) -> Script:
+        given = {name: writer.view(x, *self.places[name]) for name, x in self.arrays.items()}
         self.guard(writer)
         new = {name: writer.result(made[name]) for name in made if name not in given}
         arrays = given | new

@@ -12,24 +12,22 @@ from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.language.fragment import arity
 from coopmat.ops import matmul_plan, quant_matmul, results
-from coopmat.ops.call import Call, Setting
+from coopmat.ops.call import Call, Setting, compiled_by
 from coopmat.ops.matmul_shapes import Sizes, result_shape
 from coopmat.ops.matmul_types import Types, matmul_types
 from coopmat.ops.quantized import Quantized
 from coopmat.ops.realign import realigned
-from coopmat.runtime import keys
 from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, RUN_TIME, environment
-from coopmat.runtime.shortcut import Shortcuts
+from coopmat.runtime.shortcuts.keys import COMPILE_TIME, OPTION, RUN_TIME
+from coopmat.runtime.shortcuts.table import Shortcuts
 from coopmat.runtime.step import Step
 
 Epilogue = Callable[..., Any]
 
-_ONE = 1
-_shortcuts = Shortcuts()
-_known = _shortcuts.known.get
+TABLES = *[RUN_TIME] * 4, COMPILE_TIME, *[OPTION] * 5
+_shortcuts = Shortcuts(TABLES)
 
 
 class MatmulCall(Call):
@@ -50,7 +48,8 @@ class MatmulCall(Call):
                 raise ArgumentError(f"{name} must be a real number, not {factor!r}")
         if precision not in (None, "f32", "tf32"):
             raise ArgumentError(f"precision is 'f32' (the default) or 'tf32', not {precision!r}")
-        self.values, self.like = (a, b, c, out, epilogue), a.data if type(a) is Quantized else a
+        self.values = a, b, c, out, epilogue, alpha, beta, out_dtype, precision
+        self.like = a.data if type(a) is Quantized else a
         places: dict[str, tuple[int, str | None]] = {"c": (2, None), "out": (3, None)}
         arrays, formats = {}, []
         for position, (name, operand) in enumerate((("a", a), ("b", b))):
@@ -111,75 +110,56 @@ def _epilogue_arity(epilogue: Any) -> int:
     return count
 
 
-class Matmul:
-    def __call__(
-        self,
-        a: Any,
-        b: Any,
-        *,
-        c: Any = None,
-        alpha: float = 1,
-        beta: float = 1,
-        out: Any = None,
-        out_dtype: Any = None,
-        precision: str | None = None,
-        epilogue: Epilogue | None = None,
-        schedule: Schedule | None = None,
-        device: str | Device | None = None,
-        stream: Any = None,
-    ) -> Any:
-        """`alpha * a @ b + beta * c`, with NumPy's rules for batches and vectors.
-
-        Products are summed in f32, or in f64 or i32. The result has the inputs' type (i32 for
-        integers, f32 for fp8 and narrower) and is the same kind of array as `a`. `out` may overlap
-        any input. `precision="tf32"` allows f32 operands to be rounded to 10 fraction bits.
-        Either operand may be a `Quantized` whose blocks run along the axis that is summed over.
-
-        `epilogue` is applied to each sum before it is stored: a function of `(x)`, `(x, row, col)`
-        or `(x, row, col, batch)` in the kernel language, which may index arrays that it can see.
-        `schedule` replaces the target's own choice of tiles.
-        """
-        key: Any
-        try:
-            where = environment(DEFAULT_DEVICE) if device is None else device
-            key = RUN_TIME[type(a)](a), RUN_TIME[type(b)](b), where
-            plain = c is out is out_dtype is precision is epilogue is schedule is stream is None  # type: ignore[comparison-overlap]
-            if not (plain and alpha is beta is _ONE):
-                key += (
-                    c is None or RUN_TIME[type(c)](c),
-                    out is None or RUN_TIME[type(out)](out),
-                    alpha is _ONE or keys.number(alpha),
-                    beta is _ONE or keys.number(beta),
-                    epilogue is None or keys.constant(epilogue),
-                    (out_dtype, precision, schedule, stream is None),
-                )
-            known = _known(key, ())
-        except keys.UNKNOWN:
-            key, known = None, ()
-        for shortcut in known:
-            if (result := shortcut(stream, a, b, c, out, epilogue)) is not None:
-                return result
-        call = MatmulCall(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
-        return call.run(device, stream, schedule, _shortcuts, key)
-
-    def compile(
-        self,
-        a: Any,
-        b: Any,
-        *,
-        target: str | Target | None = None,
-        c: Any = None,
-        alpha: float = 1,
-        beta: float = 1,
-        out: Any = None,
-        out_dtype: Any = None,
-        precision: str | None = None,
-        epilogue: Epilogue | None = None,
-        schedule: Schedule | None = None,
-    ) -> Compiled:
-        """The main kernel of such a call there. A `TensorSpec` may stand for an array."""
-        call = MatmulCall(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
-        return call.compile(target, schedule)
+def _compile(
+    a: Any,
+    b: Any,
+    *,
+    target: str | Target | None = None,
+    c: Any = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    epilogue: Epilogue | None = None,
+    schedule: Schedule | None = None,
+) -> Compiled:
+    """The main kernel of such a call there. A `TensorSpec` may stand for an array."""
+    call = MatmulCall(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
+    return call.compile(target, schedule)
 
 
-matmul = Matmul()
+@compiled_by(_compile)
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    c: Any = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    epilogue: Epilogue | None = None,
+    schedule: Schedule | None = None,
+    device: str | Device | None = None,
+    stream: Any = None,
+) -> Any:
+    """`alpha * a @ b + beta * c`, with NumPy's rules for batches and vectors.
+
+    Products are summed in f32, or in f64 or i32. The result has the inputs' type (i32 for
+    integers, f32 for fp8 and narrower) and is the same kind of array as `a`. `out` may overlap
+    any input. `precision="tf32"` allows f32 operands to be rounded to 10 fraction bits.
+    Either operand may be a `Quantized` whose blocks run along the axis that is summed over.
+
+    `epilogue` is applied to each sum before it is stored: a function of `(x)`, `(x, row, col)`
+    or `(x, row, col, batch)` in the kernel language, which may index arrays that it can see.
+    `schedule` replaces the target's own choice of tiles.
+    """
+    result = _shortcuts.run(
+        a, b, c, out, epilogue, alpha, beta, out_dtype, precision, schedule, device, stream
+    )
+    if result is not None:
+        return result
+    call = MatmulCall(a, b, c, alpha, beta, out, out_dtype, precision, epilogue)
+    return call.run(schedule, device, stream, _shortcuts)

@@ -15,9 +15,10 @@ from coopmat.dtypes import f32
 from coopmat.errors import ArgumentError
 from coopmat.layout import cdiv
 from coopmat.ops import quant_formats, quant_kernels, quant_parts, results
-from coopmat.runtime import devices, keys
+from coopmat.runtime import devices
 from coopmat.runtime.array import Array, extents, packed
 from coopmat.runtime.device import Device
+from coopmat.runtime.shortcuts import keys
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,9 +10,9 @@ from typing import Any, overload
 from coopmat.capability import Schedule
 from coopmat.errors import ArgumentError
 from coopmat.layout import Shape
-from coopmat.ops.attention import Attention, AttentionCall, attention
-from coopmat.ops.call import Call
-from coopmat.ops.matmul import Matmul, MatmulCall, matmul
+from coopmat.ops.attention import AttentionCall, attention
+from coopmat.ops.call import Call, Operation
+from coopmat.ops.matmul import MatmulCall, matmul
 from coopmat.runtime import devices, tuning
 from coopmat.runtime.kernel import Kernel
 from coopmat.runtime.tuned_kernel import TunedKernel
@@ -35,7 +35,7 @@ def autotune(
 ) -> TunedKernel: ...
 @overload
 def autotune(
-    subject: Matmul | Attention,
+    subject: Operation[..., ...],
     configs: Sequence[Schedule] | None = None,
     *,
     check: Check | None = None,
@@ -83,7 +83,7 @@ def autotune(
     schedules: Any = None if configs is None else list(configs)
     if schedules is not None and {*map(type, schedules)} != {Schedule}:
         raise ArgumentError(f"the configs of a library call are cm.Schedules, not {configs!r}")
-    name = type(subject).__name__.lower()
+    name = subject.__name__
     return TunedCall(subject, schedules, Tuner(name, check, key, quiet, trusts_first=not schedules))
 
 
@@ -97,21 +97,22 @@ class TunedCall:
         return f"<tuned {self._tuner.name}>"
 
     def __call__(self, /, *args: Any, device: Any = None, stream: Any = None, **kwargs: Any) -> Any:
-        schedule = self.choose(*args, device=device, stream=stream, **kwargs)
+        schedule = self._tuner.recall(args, kwargs, device) or self.choose(
+            *args, device=device, stream=stream, **kwargs
+        )
         return self._function(*args, schedule=schedule, device=device, stream=stream, **kwargs)
 
     def choose(
         self, /, *args: Any, device: Any = None, stream: Any = None, **kwargs: Any
     ) -> Schedule:
         """The `Schedule` for such a call. It tunes if need be, and writes nothing."""
-        key = self._tuner.key(
-            args, kwargs, [name in _FLAGS for name in (*[None] * len(args), *kwargs)], device
-        )
-        known: Schedule | None = self._tuner.choices.get(key)
-        return known or self._tune(key, args, kwargs, device, stream)
+        constant = [name in _FLAGS for name in (*[None] * len(args), *kwargs)]
+        tune = functools.partial(self._tune, args, kwargs, device, stream)
+        chosen: Schedule = self._tuner.choose(args, kwargs, constant, device, tune)
+        return chosen
 
     def _tune(
-        self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], asked: Any, stream: Any
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], asked: Any, stream: Any, key: Any
     ) -> Schedule:
         if "schedule" in kwargs:
             raise ArgumentError(f"{self!r} chooses the schedule", hint="Give it configs= instead.")

@@ -76,6 +76,14 @@ class PluginHooks:
         None, if `item` is not this plugin's. If it is nobody's, the result is an `Array`.
         """
 
+    @hookspec(firstresult=True)
+    def coopmat_host_function(self, source: str, name: str) -> int | None:
+        """Compiles LLVM IR for this process, and gives the address of the function `name` in it.
+
+        The code calls Python's C API, and must stay loaded. With it, core repeats calls more
+        quickly on every device whose programs have `coopmat_bind`.
+        """
+
 
 class BackendHooks:
     """How kernels are compiled for one target. Only the table is required."""

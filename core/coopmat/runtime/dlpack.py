@@ -35,7 +35,7 @@ _CODES[dtypes.tf32] = _CODES[dtypes.f32]
 _READ_ONLY, _PADDED = 1, 4  # flags; without the second, values narrower than a byte share bytes
 
 
-class _Tensor(ctypes.Structure):
+class Tensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("device", c_int32 * 2),
@@ -55,14 +55,21 @@ class _Versioned(ctypes.Structure):
         ("context", c_void_p),
         ("deleter", c_void_p),
         ("flags", c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", Tensor),
     )
 
 
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+class _Exchange(ctypes.Structure):
+    """The C functions that a class of arrays may offer, since DLPack 1.2."""
+
+    _fields_ = (("version", c_uint32 * 2), ("unused", c_void_p * 4), ("describe", c_void_p))
+
+
+_describer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, POINTER(Tensor))
+name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-_pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -79,12 +86,12 @@ class Exported(NamedTuple):
     paired: bool  # and the shape and strides count those bytes
 
 
-def _opened(capsule: object) -> tuple[_Tensor, _Versioned | None]:
-    name = _name_of(capsule)
+def _opened(capsule: object) -> tuple[Tensor, _Versioned | None]:
+    name = name_of(capsule)
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_pointer_of(capsule, name))
+        managed = _Versioned.from_address(pointer_of(capsule, name))
         return managed.tensor, managed
-    return _Tensor.from_address(_pointer_of(capsule, name)), None
+    return Tensor.from_address(pointer_of(capsule, name)), None
 
 
 def read(array: Any) -> Exported:
@@ -115,6 +122,21 @@ def read(array: Any) -> Exported:
         packed,
         paired=tensor.lanes == 2,
     )
+
+
+def describe(array: Any) -> tuple[int, Tensor] | None:
+    """The address of the C function that describes `array` in place, and what it says."""
+    capsule, tensor = getattr(type(array), "__dlpack_c_exchange_api__", None), Tensor()
+    if capsule is None:
+        return None
+    table = _Exchange.from_address(pointer_of(capsule, b"dlpack_exchange_api"))
+    if table.version[0] != 1 or not table.describe:
+        return None
+    try:
+        _describer(table.describe)(array, tensor)
+    except (BufferError, RuntimeError):  # DLPack lacks its type
+        return None
+    return table.describe, tensor
 
 
 def write(array: Exported, max_version: tuple[int, int] | None) -> object:

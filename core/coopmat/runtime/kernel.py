@@ -17,12 +17,14 @@ from coopmat.errors import ArgumentError, KernelError
 from coopmat.language import source, tracing
 from coopmat.language.captures import is_library, token
 from coopmat.language.signature import ScalarType, TensorType
-from coopmat.runtime import arguments, devices, keys
+from coopmat.runtime import arguments, devices
 from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, environment
-from coopmat.runtime.shortcut import Shortcut, Shortcuts, Writer, introduce
+from coopmat.runtime.shortcuts import keys
+from coopmat.runtime.shortcuts.script import Script
+from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.runtime.shortcuts.writer import Writer
 from coopmat.runtime.step import Step
 from coopmat.runtime.variant import Variant
 
@@ -69,8 +71,7 @@ class Kernel:
         kinds = {parameter.kind for parameter in self._signature.parameters.values()}
         # If so, most calls need no `bind`.
         self._is_plain = kinds <= {inspect.Parameter.POSITIONAL_OR_KEYWORD}
-        self._shortcuts = Shortcuts()
-        self._key_readers: dict[Any, Callable[..., Any]] = {}
+        self._shortcuts: dict[Any, Shortcuts] = {}  # for each way to pass the arguments
         self._variants: dict[tuple[Any, ...], list[Variant]] = {}
 
     def __repr__(self) -> str:
@@ -95,32 +96,28 @@ class Kernel:
 
         `stages` is how many steps' tiles a pipeline holds; by default the target decides.
         """
-        values, form = (
-            ((*args, *kwargs.values()), (len(args), *kwargs)) if kwargs else (args, len(args))
-        )
-        key: Any
-        try:
-            where = environment(DEFAULT_DEVICE) if device is None else device
-            key = self._key_readers[form](*values), form, grid, warps, stages, where, stream is None
-            known = self._shortcuts.known.get(key, ())
-        except keys.UNKNOWN:
-            key, known = None, ()
-        for shortcut in known:
-            if shortcut(stream, *values):
-                return
+        if kwargs:
+            form: Any = len(args), *kwargs
+            values = *args, *kwargs.values(), grid, warps, stages, device, stream
+        else:
+            form, values = len(args), args + (grid, warps, stages, device, stream)  # noqa: RUF005
+        shortcuts = self._shortcuts.get(form)
+        if shortcuts is not None and shortcuts.run(*values):
+            return
         given, constants = self.split(args, kwargs)
         chosen = devices.choose(device, given.values())
         step = self._step(given, constants, chosen.target, grid, warps, stages)
         step.run(chosen, stream)
         names = self._names(len(args), kwargs)
-        if key is None:
-            self._key_readers[form] = keys.reader([_KEYS[self._annotations[x]] for x in names])
-            for name, value in zip(names, values):
-                if type(array := given.get(name)) is Array:
-                    introduce(value, array)
-        elif arguments.is_fixed(grid):
-            writer = Writer(values, chosen, stream)
-            self._shortcuts.learn(key, lambda: _shortcut(writer, step, names, given, constants))
+        if shortcuts is None:
+            tables = [_KEYS[self._annotations[name]] for name in names]
+            shortcuts = self._shortcuts[form] = Shortcuts([*tables, *[keys.OPTION] * 3])
+        for name, value in zip(names, values):
+            if type(array := given.get(name)) is Array:
+                keys.introduce(value, array)
+        if arguments.is_fixed(grid):
+            write = functools.partial(_script, step, names, given, constants)
+            shortcuts.learn(values, lambda: write(Writer(values, chosen)))
 
     def step(
         self,
@@ -192,8 +189,8 @@ class Kernel:
         key = (target.name, warps, stages, *types.items(), *tokens)
         roots = [self.kernel_function, *constants.values()]
         for variant in self._variants.get(key, ()):
-            if (captured := variant.captures.replay(roots)) is not None:
-                return variant, list(map(Array.of, captured))
+            if (seen := variant.captures.replay(roots)) is not None:
+                return variant, [Array.of(seen[index]) for index in variant.captures.arrays]
 
         traced, captured = tracing.trace(
             self.kernel_function, types, constants, target, warps, describe
@@ -250,9 +247,9 @@ class Kernel:
         return given, constants
 
 
-def _shortcut(
-    writer: Writer, step: Step, passed: list[str], given: dict[str, Any], constants: Iterable[str]
-) -> Shortcut:
+def _script(
+    step: Step, passed: list[str], given: dict[str, Any], constants: Iterable[str], writer: Writer
+) -> Script:
     """`passed` names the writer's values. The other parameters have their defaults."""
     places = {name: place for place, name in enumerate(passed)}
     stand_ins = [

@@ -52,8 +52,8 @@ class Parameters(Numbers):
     def __init__(self, kernel: ir.Kernel, extra: Sequence[DType] = ()) -> None:
         params = kernel.params
         self._arrays = [i for i, param in enumerate(params) if isinstance(param, ir.Memory)]
-        types = [u64 if isinstance(p, ir.Memory) else p.value.dtype for p in params]
-        super().__init__([*types, *extra])
+        self.types = [None if isinstance(p, ir.Memory) else p.value.dtype for p in params]
+        super().__init__([*(dtype or u64 for dtype in self.types), *extra])
 
     def pack(self, arguments: Sequence[Any]) -> bytes:
         values = list(arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,23 +40,26 @@ class TunedKernel:
     def __repr__(self) -> str:
         return f"<tuned {self.kernel!r}>"
 
-    def launch(self, /, *args: Any, grid: Grid = 1, **kwargs: Any) -> None:
+    def launch(
+        self, /, *args: Any, grid: Grid = 1, device: Any = None, stream: Any = None, **kwargs: Any
+    ) -> None:
         """As a kernel's, without what the configs give. `grid` may be a function of the config."""
-        config = self.choose(*args, grid=grid, **kwargs)
-        blocks = grid(config) if callable(grid) else grid
-        self.kernel.launch(*args, grid=blocks, **kwargs, **config)
+        config = self._tuner.recall(args, kwargs, device) or self.choose(
+            *args, grid=grid, device=device, stream=stream, **kwargs
+        )
+        blocks = grid(dict(config)) if callable(grid) else grid
+        self.kernel.launch(*args, grid=blocks, device=device, stream=stream, **kwargs, **config)
 
     def choose(
         self, /, *args: Any, grid: Grid = 1, device: Any = None, stream: Any = None, **kwargs: Any
     ) -> Config:
         """The config for such a launch. It tunes if need be, and writes nothing."""
-        key = self._tuner.key(args, kwargs, self.kernel.compile_time(len(args), kwargs), device)
-        if (config := self._tuner.choices.get(key)) is None:
-            config = self._tune(key, args, kwargs, grid, device, stream)
-        return dict(config)
+        constant = self.kernel.compile_time(len(args), kwargs)
+        tune = functools.partial(self._tune, args, kwargs, grid, device, stream)
+        return dict(self._tuner.choose(args, kwargs, constant, device, tune))
 
     def _tune(
-        self, key: Any, args: tuple[Any, ...], kwargs: Config, grid: Grid, asked: Any, stream: Any
+        self, args: tuple[Any, ...], kwargs: Config, grid: Grid, asked: Any, stream: Any, key: Any
     ) -> Any:
         if twice := [name for config in self.configs for name in config if name in kwargs]:
             raise ArgumentError(f"{twice[0]} is given both by a config and by the launch")

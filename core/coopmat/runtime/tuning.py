@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import warnings
@@ -12,11 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coopmat.errors import ArgumentError, CoopmatError, DeviceError, KernelError, UnsupportedError
-from coopmat.runtime import cache, keys, streams
+from coopmat.runtime import cache, devices, streams
 from coopmat.runtime.arguments import NUMBERS
 from coopmat.runtime.array import Array, is_array
 from coopmat.runtime.device import Accelerator, Device
-from coopmat.runtime.keys import DEFAULT_DEVICE, environment
+from coopmat.runtime.shortcuts import keys
+from coopmat.runtime.shortcuts.keys import DEFAULT_DEVICE, environment
+from coopmat.runtime.shortcuts.script import Script
+from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.runtime.shortcuts.writer import Writer
 from coopmat.runtime.step import Step
 from coopmat.runtime.trials import Trial
 
@@ -51,16 +56,39 @@ class Tuner:
     ) -> None:
         self.name, self.check, self.quiet, self.trusts_first = name, check, quiet, trusts_first
         self._own_key = key
-        self.choices: dict[Hashable, Any] = {}
+        self._choices: dict[Hashable, Any] = {}
+        self._shortcuts: dict[Hashable, Shortcuts] = {}  # for each way to pass the arguments
 
-    def key(
+    def recall(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], device: Any) -> Any:
+        """What `choose` gave for such a call, if that comes often. Else None."""
+        shortcuts = self._shortcuts.get((len(args), *kwargs))
+        return shortcuts and shortcuts.run(*args, *kwargs.values(), device, None)
+
+    def choose(
         self,
-        args: Sequence[Any],
+        args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         constant: Sequence[bool],
         device: Any,
-    ) -> Key:
+        tune: Callable[[Key], Any],
+    ) -> Any:
         """`constant` says which arguments count by their value even if they are numbers."""
+        key, values = self._key(args, kwargs, constant, device), (*args, *kwargs.values())
+        if (config := self._choices.get(key)) is None:
+            config = tune(key)
+        # The user's function may look at anything, and a shortcut's key leaves out a tuple's items.
+        if self._own_key or any(isinstance(x, tuple | list) for x in values):
+            return config
+        if (form := (len(args), *kwargs)) not in self._shortcuts:
+            tables = [keys.COMPILE_TIME if by_value else keys.EITHER for by_value in constant]
+            self._shortcuts[form] = Shortcuts(tables)
+        write = functools.partial(_script, values, device, config)
+        self._shortcuts[form].learn((*values, device, None), write)
+        return config
+
+    def _key(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], constant: Sequence[bool], device: Any
+    ) -> Key:
         kinds: list[Any] = [environment(DEFAULT_DEVICE) if device is None else device]
         sizes: list[Hashable] = []
         for value, by_value in zip((*args, *kwargs.values()), constant):
@@ -86,9 +114,17 @@ class Tuner:
             compiled = [step.variant.compiled for step in candidate.steps]
             stored += [f"{index} {each.ir.digest()} {each.stages}" for each in compiled]
         best = configs[cache.cached(stored, lambda: (search.best(), b""))[0]]
-        if len(self.choices) >= _MOST_CHOICES:
-            self.choices.clear()
-        return self.choices.setdefault(key, best)
+        if len(self._choices) >= _MOST_CHOICES:
+            self._choices.clear()
+        return self._choices.setdefault(key, best)
+
+
+def _script(values: Sequence[Any], device: Any, config: Any) -> Script:
+    arrays = {i: Array.of(x) for i, x in enumerate(values) if is_array(x)}
+    writer = Writer((*values, device, None), devices.choose(device, arrays.values()))
+    for position in arrays:
+        writer.array(position)
+    return writer.answer(config)
 
 
 def await_inputs(device: Device, inputs: Sequence[Array], stream: Any) -> None:

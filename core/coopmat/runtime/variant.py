@@ -16,6 +16,7 @@ from coopmat.runtime import arguments, staging, streams
 from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Accelerator, Device, Program
+from coopmat.runtime.shortcuts import player
 
 
 class Variant:
@@ -75,6 +76,8 @@ class Variant:
     def _load(self, device: Device) -> None:
         if device not in self._programs:  # unless another thread was first
             self._programs[device] = device.load(self.compiled)
+            if hasattr(self._programs[device], "coopmat_bind"):  # others take too long to gain
+                player.prepare()
 
     def params(self, given: list[Any]) -> list[Any]:
         return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +9,8 @@ from torch import Tensor
 
 from coopmat.errors import ArgumentError
 from coopmat.ops import quant_formats
-from coopmat.ops.matmul import matmul
 from coopmat.ops.quantize import quantize
 from coopmat.ops.quantized import Quantized
-from coopmat.torch.operators import unobserved
 from coopmat.torch.quantized import quantized_matmul, weight_of
 
 
@@ -44,7 +41,6 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         self.global_scale = 1.0 if form.has_global_scale else None
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
-        self._described: tuple[Any, Quantized] | None = None
 
     @classmethod
     def from_linear(
@@ -66,16 +62,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         """`x @ weight.T + bias`, for `x` of `[..., in_features]`."""
         if x.shape[-1:] != (self.in_features,):
             raise ArgumentError(f"x has shape {tuple(x.shape)}, not [..., {self.in_features}]")
-        data, scales, bias = self.weight_data, self.weight_scales, self.bias
-        if not unobserved(x, data, scales, bias):
-            overall = self.global_scale
-            return quantized_matmul(x, data, scales, self.format, bias=bias, global_scale=overall)
-        # The description holds that memory, so no other tensor can come to have its address.
-        key = data.data_ptr(), scales.data_ptr(), data.shape, self.global_scale
-        described = self._described
-        if described is None or described[0] != key:
-            described = self._described = key, self.quantized_weight().T
-        return matmul(x, described[1], c=bias)
+        parts = self.weight_data, self.weight_scales, self.format
+        return quantized_matmul(x, *parts, bias=self.bias, global_scale=self.global_scale)
 
     def extra_repr(self) -> str:
         """The sizes and the format, for printing a model."""
@@ -83,13 +71,6 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format}"
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_described": None}  # it holds addresses
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._described = None  # or it would keep the memory that the weight is leaving
-        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -122,6 +103,5 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
                 return
         if (overall := own.get("global_scale")) is not None:
             self.global_scale = float(overall)
-        self._described = None
         lists = missing_keys, unexpected_keys, error_msgs
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *lists)

@@ -11,9 +11,13 @@ from coopmat import dtypes, plugin
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
 from coopmat.interop.torch import torch_dtype
+from coopmat.ops.matmul import TABLES, MatmulCall
 from coopmat.ops.matmul import matmul as _matmul
 from coopmat.ops.matmul_types import matmul_types
-from coopmat.torch.operators import define, require_one_device, unobserved
+from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.torch.operators import define, may_repeat, require_one_device, unobserved
+
+_shortcuts = Shortcuts(TABLES)
 
 
 def matmul(
@@ -27,13 +31,19 @@ def matmul(
     precision: str | None = None,
 ) -> Tensor:
     """`alpha * a @ b + beta * c` as `cm.matmul` has it, with gradients for a, b and c."""
-    call = _run if unobserved(a, b, c) else _operator
-    return call(a, b, c, alpha, beta, out_dtype, precision)
+    if may_repeat():
+        result = _shortcuts.run(
+            a, b, c, None, None, alpha, beta, out_dtype, precision, None, None, None
+        )
+        if result is not None:
+            return result
+    if not unobserved(a, b, c):
+        return _operator(a, b, c, alpha, beta, out_dtype, precision)
+    call = MatmulCall(a, b, c, alpha, beta, None, out_dtype, precision)
+    return call.run(None, None, None, _shortcuts)
 
 
 def _run(a: Any, b: Any, c: Any, alpha: float, beta: float, out_dtype: Any, precision: Any) -> Any:
-    if alpha == 1 == beta and out_dtype is precision is None:  # which takes a shorter way
-        return _matmul(a, b) if c is None else _matmul(a, b, c=c)
     return _matmul(a, b, c=c, alpha=alpha, beta=beta, out_dtype=out_dtype, precision=precision)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from coopmat.errors import ArgumentError, UnsupportedError
 
@@ -15,17 +15,23 @@ Function = Callable[..., Any]
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _C = torch._C
+_is_compiling = torch.compiler.is_dynamo_compiling
+_has_function_mode = _C._is_torch_function_mode_enabled
+
+
+def may_repeat() -> bool:
+    """Whether to try the shortcuts that `unobserved` calls have left. Their guards see the rest."""
+    return not (_is_compiling() or _has_function_mode() or profiler._is_profiler_enabled)
 
 
 def unobserved(*tensors: Any) -> bool:
     """Whether the dispatcher would only pass such a call on, which costs more than a launch."""
     if (
-        torch.compiler.is_compiling()
+        not may_repeat()
+        or torch.compiler.is_compiling()
         or _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
         or _C._are_functorch_transforms_active()
         or _C._get_tracing_state()
-        or torch.autograd.profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     ):
         return False

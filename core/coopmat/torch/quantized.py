@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -10,14 +9,16 @@ from torch import Tensor
 
 from coopmat import dtypes
 from coopmat.errors import ArgumentError
-from coopmat.ops import quant_formats, quant_parts
-from coopmat.ops.matmul import matmul as _matmul
+from coopmat.ops import quant_formats
+from coopmat.ops.matmul import MatmulCall
 from coopmat.ops.quantized import Quantized
-from coopmat.runtime.array import Array
+from coopmat.runtime.shortcuts.keys import OPTION, RUN_TIME
+from coopmat.runtime.shortcuts.table import Shortcuts
 from coopmat.torch.matmul import matmul, result_dtype
-from coopmat.torch.operators import define, require_one_device, unobserved
+from coopmat.torch.operators import define, may_repeat, require_one_device, unobserved
 
-_multiplier = functools.lru_cache(maxsize=4096)(quant_parts.multiplier)
+_TABLES = *[RUN_TIME] * 4, *[OPTION] * 3
+_direct, _dispatched = Shortcuts(_TABLES), Shortcuts(_TABLES)
 
 
 def quantized_matmul(
@@ -33,8 +34,23 @@ def quantized_matmul(
 
     x and bias get gradients. The weight is fixed.
     """
-    call = _run if unobserved(x, data, scales, bias) else _operator
-    return call(x, data, scales, format, bias, global_scale)
+    if may_repeat():
+        result = _direct.run(x, data, scales, bias, format, global_scale, None, None, None)
+        if result is not None:
+            return result
+    if not unobserved(x, data, scales, bias):
+        return _operator(x, data, scales, format, bias, global_scale)
+    return _Call(x, data, scales, format, bias, global_scale).run(None, None, None, _direct)
+
+
+class _Call(MatmulCall):
+    """Its shortcuts take the weight's parts, and so need no `Quantized` to be made of them."""
+
+    def __init__(self, x: Any, data: Any, scales: Any, format: str, bias: Any, overall: Any):
+        _check_parts(x, data, scales, format)
+        super().__init__(x, weight_of(data, scales, format, x.shape[-1], overall).T, bias)
+        self.values = x, data, scales, bias, format, overall
+        self.places = {name: (i, None) for i, name in enumerate(("a", "b", "b_scales", "c"))}
 
 
 def _check_parts(x: Tensor, data: Tensor, scales: Tensor, format: str) -> None:
@@ -53,24 +69,11 @@ def weight_of(data: Any, scales: Any, format: str, inputs: int, overall: Any) ->
     return Quantized.from_parts(format, data, scales, shape=shape, global_scale=overall)
 
 
-def _transposed(data: Any, scales: Any, format: str, inputs: int, overall: Any) -> Quantized:
-    """`weight_of(...).T` for checked shapes, without its cost where the parts are plain bytes."""
-    form, codes, factors = quant_formats.FORMATS[format], Array.of(data), Array.of(scales)
-    plain = codes.dtype is factors.dtype is dtypes.u8 and codes.strides[1] == 1
-    if not (plain and codes.library is factors.library and isinstance(overall, float | None)):
-        return weight_of(data, scales, format, inputs, overall).T
-    cells = codes.viewed((inputs, codes.shape[0]), (1, codes.strides[0] * form.per_byte))
-    cells.dtype, cells.packed = form.element, form.per_byte == 2
-    factors = factors.T
-    factors.dtype = form.scale
-    return Quantized(
-        format, data, scales, _multiplier(format, form, overall, None), cells, factors, (1, 0)
-    )
-
-
 def _run(x: Any, data: Any, scales: Any, format: str, bias: Any, overall: Any) -> Any:
-    _check_parts(x, data, scales, format)
-    return _matmul(x, _transposed(data, scales, format, x.shape[-1], overall), c=bias)
+    result = _dispatched.run(x, data, scales, bias, format, overall, None, None, None)
+    if result is not None:
+        return result
+    return _Call(x, data, scales, format, bias, overall).run(None, None, None, _dispatched)
 
 
 def _result(

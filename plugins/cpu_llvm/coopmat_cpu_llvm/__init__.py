@@ -39,3 +39,10 @@ def coopmat_device(name: str) -> Device | None:
     from coopmat_cpu_llvm.device import Cpu
 
     return Cpu(name)
+
+
+@hookimpl
+def coopmat_host_function(source: str, name: str) -> int:
+    from coopmat_cpu_llvm.machine import resident
+
+    return int(resident(source, name)[name])

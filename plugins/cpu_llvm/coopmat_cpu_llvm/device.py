@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import coopmat as cm
-from coopmat import ir
-from coopmat.sdk import Grid, Numbers, Program
-from coopmat_cpu_llvm import launcher, machine, processors, workers
+from coopmat.sdk import Grid, Parameters, Program, launcher
+from coopmat_cpu_llvm import machine, processors, starter, workers
 from coopmat_cpu_llvm.emitter import HEADER
 
 _CHUNKS_FOR_A_THREAD = 16
@@ -39,14 +36,11 @@ class _Program:
 
     def __init__(self, compiled: cm.Compiled, threads: int) -> None:
         self.threads = threads
-        self.launch = launcher.function()
         self.library = machine.link(compiled.binary, "run", "scratch_bytes")
         self.run = self.library["run"]
         self.scratch_bytes = ctypes.c_int64.from_address(self.library["scratch_bytes"]).value
-        types = [None if isinstance(p, ir.Memory) else p.value.dtype for p in compiled.ir.params]
-        self.places = [launcher.place(len(HEADER) + i, dtype) for i, dtype in enumerate(types)]
-        fields = [cm.i64] * (len(launcher.FIELDS) + len(HEADER))
-        self.pack = Numbers([*fields, *(dtype or cm.u64 for dtype in types)], slot=8).pack_numbers
+        fields, types = len(starter.FIELDS) + len(HEADER), Parameters(compiled.ir).types
+        self.launcher = launcher.Launcher(starter.address(), fields, types)
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
         self.coopmat_bind(arguments, grid, ())(stream)
@@ -57,9 +51,5 @@ class _Program:
         blocks = grid[0] * grid[1] * grid[2]
         helpers = min(blocks, self.threads) - 1
         chunk = (blocks // (self.threads * _CHUNKS_FOR_A_THREAD) or 1) if helpers else blocks
-        fields = self.run, self.scratch_bytes, blocks, chunk, helpers, len(HEADER) + len(arguments)
-        values = [x.base if type(x) is cm.Array else x for x in arguments]
-        places = struct.pack(f"={len(varying)}q", *(self.places[i] for i in varying))
-        return functools.partial(
-            self.launch, self.pack((*fields, 0, *grid, *values)) + places, self
-        )
+        fields = self.run, self.scratch_bytes, blocks, chunk, helpers, 0, *grid
+        return self.launcher.bind(fields, arguments, varying, cm.DeviceError, self)

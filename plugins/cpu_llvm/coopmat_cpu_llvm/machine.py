@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 from typing import Any
@@ -10,7 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 import coopmat as cm
-from coopmat.sdk import Binary, exclusive
+from coopmat.sdk import Binary, cached, exclusive
 from coopmat_cpu_llvm.processors import Processor, host
 
 _library_numbers = itertools.count()
@@ -72,3 +73,12 @@ def link(code: bytes, *symbols: str) -> Any:
     for symbol in symbols:
         library.export_symbol(symbol)
     return library.link(_jit(), f"kernel{next(_library_numbers)}")
+
+
+def resident(body: str, *symbols: str) -> Any:
+    """`link` for a module's text. Threads may still run it as Python shuts down, so it stays."""
+    source = f'target triple = "{host().triple}"\n{body}'
+    key = ["resident", source, identity(host())]
+    library = link(cached(key, lambda: (None, assemble(source, host()).code))[1], *symbols)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import coopmat as cm
-from coopmat_cpu_llvm import launcher, machine, processors, workers
+from coopmat_cpu_llvm import machine, processors, starter, workers
 
 
 @cm.kernel
@@ -42,4 +42,4 @@ def test_callers_share_the_helpers_and_no_block_is_lost_or_repeated(crowded):
 def test_the_launcher_compiles_for_arm():
     arm = processors.named("neon")
 
-    assert machine.assemble(launcher.text(arm.triple), arm).code
+    assert machine.assemble(f'target triple = "{arm.triple}"\n{starter.text(arm.triple)}', arm).code

@@ -11,8 +11,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 import coopmat as cm
-from coopmat.sdk import Grid, Owner, Program
-from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, errors
+from coopmat.sdk import Grid, Owner, Program, launcher
+from coopmat_cuda_ptx.drivers import PLAIN_SHARED_LIMIT, Image, errors, starter
 from coopmat_cuda_ptx.drivers.ordering import Ordering
 from coopmat_cuda_ptx.drivers.streams import handle_of
 
@@ -158,6 +158,7 @@ class _Loaded:
         self._pointers = (ctypes.c_void_p * len(offsets))(*(start + at for at in offsets))
         self._address = ctypes.addressof(self._pointers)
         self._lock = threading.Lock()
+        self._context, self._native = driver.context, starter.address()
 
     def __call__(self, arguments: Sequence[Any], grid: Grid, stream: Any) -> None:
         _, entry, parameters, threads, shared_bytes = self._image
@@ -174,8 +175,17 @@ class _Loaded:
 
     def coopmat_bind(
         self, arguments: Sequence[Any], grid: Grid, varying: Sequence[int]
-    ) -> Callable[..., None]:
+    ) -> Callable[..., object]:
         _, entry, parameters, threads, shared_bytes = self._image
+        if self._native:
+
+            def listen(status: int, stream: int) -> None:
+                self._launched((cu.CUresult(status),), entry, self._owner, stream)
+
+            fields = *starter.functions(), int(self._context), int(self._function), *grid
+            fields += threads, shared_bytes, len(arguments)
+            native = launcher.Launcher(self._native, len(fields), parameters.types)
+            return native.bind(fields, arguments, varying, handle_of, listen)
         changing = parameters.only(varying)
         fixed = ctypes.create_string_buffer(parameters.pack(arguments))
         current = ctypes.create_string_buffer(changing.size)

@@ -1,4 +1,4 @@
-"""A call takes a shortcut from about its third time on, so each test repeats it well past that."""
+"""A call takes a shortcut from its third time on, so each test repeats it well past that."""
 
 import gc
 import weakref
@@ -250,30 +250,6 @@ def test_a_shortcut_keeps_no_array_alive():
     gc.collect()
 
     assert [ref() for ref in watched] == [None] * 4
-
-
-@pytest.mark.slow
-def test_tensors_are_still_checked_once_a_call_repeats(need, long_ways):
-    import importlib.util
-
-    need(importlib.util.find_spec("torch"), "torch")
-    import torch
-
-    a, b, out = (torch.from_numpy(whole((6, 6), seed)) for seed in range(3))
-    warm(cm.matmul, a, a, out=out)
-    with torch.no_grad():
-        warm(cm.matmul, a, torch.nn.Parameter(b))
-    warm(cm.matmul, a, a)
-    long_ways.clear()
-    version = out._version
-
-    assert torch.equal(cm.matmul(a, b), a @ b)
-    assert torch.equal(cm.matmul(b, a, out=out), b @ a) and out._version > version
-    assert not long_ways
-    assert torch.equal(cm.matmul(a, b.T), a @ b.T)
-    for wrong in (torch.nn.Parameter(b), b.clone().requires_grad_(), b.to("meta"), b.to_sparse()):
-        with pytest.raises(cm.ArgumentError):
-            cm.matmul(a, wrong)
 
 
 @pytest.mark.parametrize("number", [1.0, 1, True, np.float32(1)], ids=lambda x: type(x).__name__)

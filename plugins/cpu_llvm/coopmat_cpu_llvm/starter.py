@@ -1,0 +1,93 @@
+"""The native function that runs a kernel, for core's `Launcher`.
+
+Its words are `FIELDS` and then the kernel's job. It keeps the class of its errors, and its program.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+
+from coopmat.sdk import launcher
+from coopmat_cpu_llvm import machine, processors, workers
+
+FIELDS = ("run", "scratch_bytes", "blocks", "chunk", "helpers")
+
+# A caller has a seat too, for its scratch memory. The GIL guards the list of those not in use.
+_TEXT = f"""
+@spare = internal global ptr null
+
+define internal ptr @start(ptr %kept, ptr %words, ptr %stream) {{
+entry:
+{launcher.fields_text(FIELDS)}
+  %share = alloca %Share, align 64
+  %job = getelementptr i64, ptr %words, i64 {len(FIELDS)}
+  %used = load ptr, ptr @spare
+  %none = icmp eq ptr %used, null
+  br i1 %none, label %make_seat, label %take_seat
+make_seat:
+  %made = call ptr @calloc(i64 1, i64 64)
+  %unmade = icmp eq ptr %made, null
+  br i1 %unmade, label %no_memory, label %seated
+take_seat:
+  %rest = load ptr, ptr %used
+  store ptr %rest, ptr @spare
+  br label %seated
+seated:
+  %seat = phi ptr [%made, %make_seat], [%used, %take_seat]
+  %scratch = call ptr @reserve(ptr %seat, i64 %scratch_bytes)
+  %no_room = icmp eq ptr %scratch, null
+  br i1 %no_room, label %leave, label %work
+work:
+  %kernel = inttoptr i64 %run to ptr
+  %s1 = insertvalue %Share zeroinitializer, ptr %kernel, 1
+  %s2 = insertvalue %Share %s1, ptr %job, 2
+  %s3 = insertvalue %Share %s2, i64 %scratch_bytes, 3
+  %s4 = insertvalue %Share %s3, i64 %blocks, 4
+  %s5 = insertvalue %Share %s4, i64 %chunk, 5
+  store %Share %s5, ptr %share
+  %python = call ptr @PyEval_SaveThread()
+  call void @run_all(ptr %share, ptr %scratch, i64 %helpers)
+  call void @PyEval_RestoreThread(ptr %python)
+  br label %leave
+leave:
+  %others = load ptr, ptr @spare
+  store ptr %others, ptr %seat
+  store ptr %seat, ptr @spare
+  br i1 %no_room, label %no_memory, label %ran
+ran:
+  %message = load ptr, ptr %job
+  %failed = icmp ne ptr %message, null
+  br i1 %failed, label %raise, label %succeed
+succeed:
+  %result = call ptr @PyBool_FromLong(i64 1)
+  ret ptr %result
+raise:
+  %error_type = call ptr @PyTuple_GetItem(ptr %kept, i64 1)
+  call void @PyErr_SetString(ptr %error_type, ptr %message)
+  ret ptr null
+no_memory:
+  call ptr @PyErr_NoMemory()
+  ret ptr null
+}}
+
+declare ptr @calloc(i64, i64)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare ptr @PyBool_FromLong(i64)
+declare void @PyErr_SetString(ptr, ptr)
+declare ptr @PyErr_NoMemory()
+"""
+
+
+def text(triple: str) -> str:
+    return launcher.TEXT + workers.text(triple) + _TEXT
+
+
+@functools.cache
+def address() -> int:
+    library = machine.resident(text(processors.host().triple), "launch", "forget")
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(library["forget"]))
+    return int(library["launch"])
