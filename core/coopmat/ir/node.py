@@ -59,7 +59,8 @@ def _text(item: Any) -> str:
 def _validator(cls: Any) -> SchemaValidator:
     fields = []
     for field in sorted(dataclasses.fields(cls), key=lambda field: field.kw_only is True):
-        schema = _annotated(cls.__module__, str(field.type))
+        owner = next(base for base in cls.__mro__ if field.name in base.__annotations__)
+        schema = _annotated(owner.__module__, str(field.type))
         if field.default is not dataclasses.MISSING:
             schema = core_schema.with_default_schema(schema, default=field.default)
         elif field.default_factory is not dataclasses.MISSING:
