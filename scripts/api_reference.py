@@ -29,7 +29,7 @@ TOPICS = {
     "Kernels": "runtime.kernel language.signature language.tensor runtime.compiled sim.profile",
     "Tuning": "ops.tuned capability.schedule",
     "Devices and arrays": "runtime.devices runtime.device runtime.array",
-    "Fragments": "layout.shape language.fragment",
+    "Fragments": "layout.shape language.fragment language.product",
     "Loops and blocks": "language.loops",
     "Rows and columns": "language.tile",
     "Threads and shared memory": "language.threads",

@@ -36,7 +36,7 @@ from coopmat.errors import (
     SimulationError,
     UnsupportedError,
 )
-from coopmat.language.fragment import Fragment, cast, execute, store
+from coopmat.language.fragment import Fragment, cast, store
 from coopmat.language.loops import block_mma, pipeline, tile_count, tiles, unroll
 from coopmat.language.manual import pack, relayout, unpack
 from coopmat.language.math import (
@@ -65,6 +65,7 @@ from coopmat.language.math import (
     trunc,
     where,
 )
+from coopmat.language.product import execute
 from coopmat.language.scalars import bitcast, load_vector, vector
 from coopmat.language.signature import Const
 from coopmat.language.tensor import Tensor

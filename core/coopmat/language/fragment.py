@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +11,11 @@ from coopmat import dtypes, ir
 from coopmat.capability import MmaSpec
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError
-from coopmat.ir import Expr, ops, walk
+from coopmat.ir import Expr, ops
 from coopmat.ir.builder import SCALARS
 from coopmat.language import scalars
+from coopmat.language.cells import by_arity, cell_function, cell_value
 from coopmat.language.context import current
-from coopmat.language.scales import checked, product_type, scaled_cell
 from coopmat.language.tensor import Tensor, matrix
 from coopmat.layout import Role, Shape
 
@@ -175,7 +174,7 @@ class Fragment:
         out: Fragment | None = None,
     ) -> Fragment:
         """`function(x)`, or `function(x, row, col)`, for each cell: a new fragment, or `out`."""
-        cells = cell_function([self], _by_arity(function))
+        cells = cell_function([self.dtype], by_arity(function))
         dtype = dtypes.as_dtype(dtype or _result_type([self], cells.result.dtype))
         result = self.like(dtype) if out is None else out
         _require_same_extent([self, result])
@@ -220,7 +219,7 @@ def combine(
         remaining = iter(cells)
         return function(*(next(remaining) if isinstance(x, Fragment) else x for x in operands))
 
-    cells = cell_function(fragments, on_cells)
+    cells = cell_function([fragment.dtype for fragment in fragments], on_cells)
     dtype = _result_type(fragments, cells.result.dtype)
     if into is not None and dtype.is_float and not into.dtype.is_float:
         raise KernelError(f"cannot put {dtype} results into {into!r} in place", hint="Use cm.cast.")
@@ -232,50 +231,6 @@ def combine(
         result = Fragment(fragments[0].role, rows, cols, dtype)
     current().emit(ops.FragmentMap, result.ir, tuple(f.ir for f in fragments), cells)
     return result
-
-
-def execute(
-    a: Fragment,
-    b: Fragment,
-    acc: Fragment,
-    out: Fragment | None = None,
-    *,
-    scales: tuple[Tensor | None, Tensor | None] | None = None,
-    scale_block: int | tuple[int, int] = 32,
-) -> Fragment:
-    """`acc += a @ b`. With `out`, the sum goes there and `acc` is left alone.
-
-    With `scales=(of_a, of_b)`, `a[i, k]` counts `of_a[i, k // scale_block]` times, and `b[k, j]`
-    counts `of_b[k // scale_block, j]` times. Either view may be None. Past its edge, it is 1.
-    """
-    for fragment, role in (
-        (a, Role.A),
-        (b, Role.B),
-        (acc, Role.ACC),
-        (acc if out is None else out, Role.ACC),
-    ):
-        require_role(fragment, role, "cm.execute")
-    if (a.ir.rows, a.ir.cols, b.ir.cols) != (acc.ir.rows, b.ir.rows, acc.ir.cols):
-        shapes = ["x".join(map(str, fragment.shape)) for fragment in (a, b, acc)]
-        raise KernelError(
-            "cannot add the product of a {} and a {} fragment to a {} one".format(*shapes),
-            hint="Make all three from the same cm.Shape.",
-        )
-    if a.ir.k_order != b.ir.k_order:
-        raise KernelError(
-            f"A holds k in {a.ir.k_order} and B in {b.ir.k_order}, but a product needs one order",
-            hint="Load both with the same k_order.",
-        )
-    of_a, of_b = checked(scales, scale_block, (a.dtype, b.dtype), "cm.execute")
-    a = a.map(scaled_cell(of_a, 1), product_type(a.dtype, of_a[0].dtype)) if of_a else a
-    b = b.map(scaled_cell(of_b, 0), product_type(b.dtype, of_b[0].dtype)) if of_b else b
-    total = acc
-    if out is not None and out is not acc:
-        total = out if out.dtype.holds(acc.dtype) else acc.like()
-        total.assign(acc)
-    require_accumulates(total, a.dtype, b.dtype)
-    current().emit(ops.Execute, a.ir, b.ir, total.ir)
-    return total if out is None else out.assign(total)
 
 
 def cast(value: Any, dtype: DType, role: Role | None = None, saturate: bool = False) -> Any:
@@ -329,43 +284,8 @@ def store_product(view: Tensor, acc: Fragment, epilogue: Callable[..., Any] | No
 
 def _store(view: Tensor, value: Fragment, epilogue: Callable[..., Any] | None, final: bool) -> None:
     target = view.writable().view()
-    cells = epilogue and cell_function([value], _by_arity(epilogue))
+    cells = epilogue and cell_function([value.dtype], by_arity(epilogue))
     current().emit(ops.FragmentStore, target, value.ir, cells, final)
-
-
-def require_role(fragment: Any, role: Role, user: str) -> None:
-    if not isinstance(fragment, Fragment) or fragment.role is not role:
-        hint = None
-        if isinstance(fragment, Fragment):
-            hint = f"Change its role with cm.cast(fragment, dtype, role=cm.Role.{role.name})."
-        elif isinstance(fragment, Tensor):
-            hint = "Load it with cm.Fragment.load. A pipeline's tiles go to cm.block_mma."
-        raise KernelError(
-            f"{user} needs a fragment in role {role.name}, not {fragment!r}", hint=hint
-        )
-
-
-def require_accumulates(acc: Fragment, a: DType, b: DType) -> None:
-    """Refuses an accumulator into which products of those types would have to be narrowed."""
-    summed = dtypes.accumulator(acc.dtype)
-    if acc.dtype.bits < 16 or not (summed.holds(a) and summed.holds(b)):
-        raise KernelError(
-            f"products of {a} and {b} cannot be summed in {acc.dtype}",
-            hint=f"Give the accumulator the type {dtypes.accumulator(dtypes.common(a, b))}.",
-        )
-
-
-def arity(function: Callable[..., Any]) -> int:
-    """How many positional arguments `function` cannot do without."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # some built-in functions do not say, and are taken to be like `float`
-        return 1
-    return sum(
-        parameter.default is parameter.empty
-        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        for parameter in parameters
-    )
 
 
 def _matrix_for(fragment: Fragment, view: Any, stride: Any, order: str, user: str) -> Tensor:
@@ -376,12 +296,6 @@ def _matrix_for(fragment: Fragment, view: Any, stride: Any, order: str, user: st
     if stride is not None and isinstance(view, Tensor):
         return view.as_matrix(*fragment.shape, stride, order)
     return matrix(view, user)
-
-
-def cell_value(value: Any, dtype: DType) -> Expr:
-    if not isinstance(value, SCALARS) or getattr(value, "width", 1) > 1:
-        raise KernelError(f"a fragment is filled with one number, not {value!r}")
-    return current().expr(value, dtype)
 
 
 def _require_same_extent(fragments: Sequence[Fragment]) -> None:
@@ -395,28 +309,3 @@ def _result_type(fragments: Sequence[Fragment], computed: DType) -> DType:
     own = fragments[0].dtype
     shared = all(fragment.dtype is own for fragment in fragments)
     return own if shared and own.is_float and computed.is_float else computed
-
-
-def _by_arity(function: Callable[..., Any]) -> Callable[[list[Expr], Expr, Expr], Any]:
-    count = 3 if arity(function) > 1 else 1
-    return lambda cells, row, col: current().call(function, *(cells[0], row, col)[:count])
-
-
-def cell_function(
-    sources: Sequence[Fragment], function: Callable[[list[Expr], Expr, Expr], Any]
-) -> ops.CellFunction:
-    b = current()
-    cells = [b.value(source.dtype) for source in sources]
-    row, col, location = b.value(b.index), b.value(b.index), b.location
-    with b.region() as body:
-        result = function([b.expr(cell) for cell in cells], b.expr(row), b.expr(col))
-        b.location = location
-        if not isinstance(result, SCALARS) or getattr(result, "width", 1) > 1:
-            raise KernelError(f"a function of a cell must return one number, not {result!r}")
-        returned = b.expr(result).operand
-    # It runs any number of times for a cell, and in lanes that may have diverged.
-    for op in walk.walk(body):
-        if op.traits.orders_memory or not op.traits.lowered or isinstance(op, ops.Shuffle):
-            cause = "a function of a cell may compute and read, but not write or synchronise"
-            raise KernelError(cause, op.location)
-    return ops.CellFunction(tuple(cells), row, col, tuple(body), returned)

@@ -18,7 +18,8 @@ from coopmat.errors import KernelError
 from coopmat.ir import Expr, Memory, ops
 from coopmat.ir.builder import promote
 from coopmat.language.context import current
-from coopmat.language.fragment import Fragment, require_accumulates, require_role
+from coopmat.language.fragment import Fragment
+from coopmat.language.product import require_accumulates, require_role
 from coopmat.language.scales import checked, product_type
 from coopmat.language.signature import ALIGNMENT
 from coopmat.language.tensor import Tensor, matrix

@@ -12,7 +12,8 @@ from coopmat.errors import KernelError, UnsupportedError
 from coopmat.ir import Expr, ops
 from coopmat.language import threads
 from coopmat.language.context import current
-from coopmat.language.fragment import Fragment, combine, execute, store
+from coopmat.language.fragment import Fragment, combine, store
+from coopmat.language.product import execute
 from coopmat.language.tensor import Tensor
 from coopmat.layout import Layout, Role
 

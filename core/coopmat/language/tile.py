@@ -17,8 +17,9 @@ from coopmat.capability import MmaSpec
 from coopmat.dtypes import DType
 from coopmat.errors import KernelError
 from coopmat.ir import ops
+from coopmat.language.cells import cell_function, cell_value
 from coopmat.language.context import current
-from coopmat.language.fragment import Fragment, cell_function, cell_value, combine
+from coopmat.language.fragment import Fragment, combine
 from coopmat.language.math import exp, maximum, where
 from coopmat.layout import Role, Shape
 
@@ -56,7 +57,7 @@ def reduce(
     def joined(cells: list[Any], row: Any, col: Any) -> Any:
         return cell_value(b.call(function, *cells), dtype)
 
-    fold = cell_function([result, result], joined)
+    fold = cell_function([result.dtype, result.dtype], joined)
     b.emit(ops.FragmentReduce, result.ir, fragment.ir, axis, cell_value(identity, dtype), fold)
     return result
 

@@ -10,7 +10,7 @@ from coopmat import dtypes
 from coopmat.capability import Schedule, Target
 from coopmat.dtypes import DType
 from coopmat.errors import ArgumentError
-from coopmat.language.fragment import arity
+from coopmat.language.cells import arity
 from coopmat.ops import matmul_plan, quant_matmul, results
 from coopmat.ops.call import Call, Setting, compiled_by
 from coopmat.ops.matmul_shapes import Sizes, result_shape
