@@ -243,13 +243,8 @@ class Emitter(LlvmEmitter):
             f.do(f"store {word}, {at}, align 8")
         f.jump(done)
 
-    def emit_assert(self, op: ops.Assert) -> None:
-        f, (fails, holds) = self.f, map(self.f.fresh, ("fails", "holds"))
-        f.do(f"br {self.get(op.condition)}, label %{holds}, label %{fails}")
-        f.start(fails)
-        f.do(f"store {self._message(op.message)}, {self._log_word(kernel_log.FAILED)}, align 8")
-        f.do(self.exit_instruction)
-        f.start(holds)
+    def record_failure(self, message: str) -> None:
+        self.f.do(f"store {self._message(message)}, {self._log_word(kernel_log.FAILED)}, align 8")
 
 
 def _needs_both_register_files(kernel: ir.Kernel) -> bool:

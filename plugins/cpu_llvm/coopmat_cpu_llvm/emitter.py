@@ -325,10 +325,5 @@ class _Emitter(LlvmEmitter):
         f.let("i32", f"call i32 (ptr, ...) @printf({', '.join(map(str, given))})")
         f.call("i32", "fflush", Typed("ptr", "null"))
 
-    def emit_assert(self, op: ops.Assert) -> None:
-        f, (fails, holds) = self.f, map(self.f.fresh, ("fails", "holds"))
-        f.do(f"br {self.get(op.condition)}, label %{holds}, label %{fails}")
-        f.start(fails)
-        f.do(f"store atomic {f.string(op.message)}, ptr %job.error monotonic, align 8")
-        f.do(self.exit_instruction)
-        f.start(holds)
+    def record_failure(self, message: str) -> None:
+        self.f.do(f"store atomic {self.f.string(message)}, ptr %job.error monotonic, align 8")

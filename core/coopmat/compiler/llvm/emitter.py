@@ -24,7 +24,8 @@ class LlvmEmitter:
 
     It sets `self.values` for the kernel's params, with a pointer for each memory, shared ones
     too. It adds a method `emit_<op>` for each op that depends on the target: at least `position`
-    and `mma`, and `barrier` and `shuffle` if a block can have more than one thread.
+    and `mma`, and `barrier` and `shuffle` if a block can have more than one thread. For `assert`
+    it adds `record_failure`.
     """
 
     private_space = ""  # such as ", addrspace(5)"
@@ -217,6 +218,18 @@ class LlvmEmitter:
         self.region(body)
         self._loops.pop()
         self.f.jump(again)
+
+    def emit_assert(self, op: ops.Assert) -> None:
+        f, (fails, holds) = self.f, map(self.f.fresh, ("fails", "holds"))
+        f.do(f"br {self.get(op.condition)}, label %{holds}, label %{fails}")
+        f.start(fails)
+        self.record_failure(op.message)
+        f.do(self.exit_instruction)
+        f.start(holds)
+
+    def record_failure(self, message: str) -> None:
+        """Tells the host of a failed assertion, before the thread ends."""
+        raise NotImplementedError
 
     def emit_jump(self, op: ops.Jump) -> None:
         f = self.f
