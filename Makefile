@@ -57,6 +57,7 @@ ELSEWHERE = $(BIN)/uv venv --quiet --clear --python $(1) .tools/other \
 	&& $(BIN)/uv pip install --quiet --python .tools/other $(2) $(EDITABLE) \
 	&& $(BIN)/uv pip install --quiet --python .tools/other $(RUNNER_PACKAGES) ipython \
 	&& .tools/other/bin/coopmat demo \
+	&& .tools/other/bin/coopmat conform --device cpu -k control/ --html .tools/other/report.html \
 	&& .tools/other/bin/python -m pytest -q $(addprefix core/tests/,cli ir language plugin runtime)
 test-pythons: | $(BIN)/pip
 	$(PIP) install --quiet --constraint constraints.txt uv

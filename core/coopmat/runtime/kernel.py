@@ -230,14 +230,12 @@ class Kernel:
             elif isinstance(value, arguments.NUMBERS) and annotation != "Tensor":
                 if annotation == "int" and isinstance(value, float | np.floating):
                     raise ArgumentError(f"{name} must be an integer, not {value!r}")
+                if type(value) is np.bool_:  # packing it as an integer warns, or fails
+                    value = bool(value)
                 given[name] = (
                     float(value) if annotation == "float" and type(value) is int else value
                 )
-            elif (
-                is_array(value)
-                and annotation in ("Tensor", None)
-                and not isinstance(value, np.generic)
-            ):
+            elif is_array(value) and annotation in ("Tensor", None):
                 given[name] = Array.of(value)
             elif annotation is None:
                 constants[name] = value
