@@ -13,12 +13,13 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering
 from coopmat_cpu_llvm.fragments import padded, scratch
-from coopmat_cpu_llvm.packing import Operand
+from coopmat_cpu_llvm.packing import FAR, Operand
 from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
 MOST_ROWS, DEEP = 64, 1024  # more than a few rows take a tile of that many words
 _TRIP_CELLS = 64
+_LONG = 4096  # bytes
 
 
 class Dots:
@@ -49,8 +50,7 @@ class Dots:
         pitch, wide = padded(unit.padded_words(self.tile.k), self.lhs.word), sums.block_wide
         with contextlib.ExitStack() as stack:
             if self.packs_a:
-                turned = self.lhs.runs_along_k is False
-                lines = cm.cdiv(self.tile.m, unit.width) * unit.width if turned else self.tile.m
+                lines = self.lhs.room_for(self.tile.m)
                 self.packed_a = stack.enter_context(
                     scratch(b, "packed_a", self.lhs.word, lines, pitch, wide)
                 )
@@ -104,9 +104,12 @@ class Dots:
                 for x, totals in zip(xs, sums):
                     unit.add(b, totals[c], x, y)
 
+        # A long column would be pushed out again before its turn. Only memory is slower than that.
+        size = self.rhs.view.shape[1] * self.rhs.view.memory.dtype.bits // 8
+        ahead = b.select((size > _LONG) & (size * self.sums.cols < FAR), 0, 2 * self.cols)
         with b.loop(0, whole, self.trip) as word:
             for col in cols if not self.packs_b else ():
-                self.rhs.fetch_at(b, col + self.cols * 2, word * unit.group)
+                self.rhs.fetch_at(b, col + ahead, word * unit.group)
             for first in range(0, self.trip, width):
                 step(word + first, True)
         if not self.packs_b:

@@ -7,6 +7,7 @@ Here a load whose index rises with the column is tested at the two ends of the r
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import coopmat as cm
@@ -19,48 +20,56 @@ Ramp = tuple[ir.Expr, ir.Expr | None]  # rises by one in each lane, up to a limi
 Values = dict[ir.Operand, ir.Expr]
 
 
-def in_vectors(
-    b: Lowering, length: ir.Expr, width: int, body: Callable[[ir.Expr, ir.Expr | None], None]
-) -> None:
-    """Calls `body(start, count)` for each vector. Only a last one that is short has a count."""
-    whole = b.max(length, 0) & -width
-    if whole.constant != 0:
-        with b.loop(0, whole, width) as start:
-            body(start, None)
-    b.branch(whole < length, lambda: body(whole, length - whole))
-
-
 def apply(b: Lowering, to: ir.Window, sources: Sequence[ir.Window], function: Function) -> None:
     """Sets each cell of `to`. A source may repeat a row or a column by a stride of zero."""
 
     def cell(row: ir.Expr, col: ir.Expr) -> ir.Expr:
         return function([b.load(x.memory, x.at(row, col)) for x in sources], row, col)
 
+    rows, cols = b.select(to.guard & (to.shape[1] > 0), to.shape[0], 0), to.shape[1]
     width = b.target.vector_bytes // max(4, *(x.memory.dtype.itemsize for x in sources))
-    with b.loop(0, b.select(to.guard & (to.shape[1] > 0), to.shape[0], 0)) as row:
+    with b.region() as body:
+        b.stop_hoisting()
+        row, col = (b.assume(b.expr(b.value(b.index)), 0) for _ in range(2))
+        result = cell(row, col)
+    trace, down = _Trace(b, body, col.operand), _Trace(b, body, row.operand)
+    done = b.expr(0)
 
-        def one_by_one() -> None:
-            with b.loop(0, to.shape[1]) as col:
-                b.store(to.memory, to.at(row, col), cell(row, col))
+    def in_vectors(first: ir.Expr, end: ir.Expr, count: ir.Expr | None) -> None:
+        with b.loop(0, b.select(first < end, done, 0)) as at:
+            steady = trace.steady({row.operand: at})
+            with b.loop(first, end, width) if count is None else nullcontext(first) as start:
+                values = trace.vectors(steady, start, width, count)
+                cells = b.expr(values.get(result.operand, result), width=width)
+                b.store(to.memory, to.at(at, start), cells, count=count)
 
-        with b.region() as body:
-            b.stop_hoisting()
-            col = b.assume(b.expr(b.value(b.index)), 0)
-            result = cell(row, col)
-        trace = _Trace(b, body, col.operand)
-        plain = to.strides[1].constant == 1 and to.memory.dtype is not cm.boolean
-        if not (plain and trace.is_regular):
-            one_by_one()
-            return
-        steady = trace.steady()
+    def is_inside(at: ir.Expr) -> ir.Expr:
+        steady = trace.steady({row.operand: at})
+        return trace.loads_inside(steady, b.expr(0)) & trace.loads_inside(steady, cols - 1)
 
-        def vector(start: ir.Expr, count: ir.Expr | None) -> None:
-            values = trace.vectors(steady, start, width, count)
-            cells = b.expr(values.get(result.operand, result), width=width)
-            b.store(to.memory, to.at(row, start), cells, count=count)
+    if to.strides[1].constant == 1 and to.memory.dtype is not cm.boolean and trace.is_regular:
+        done = _leading(b, rows, is_inside, down.has_spans) if trace.guards else rows
+        whole = b.max(cols, 0) & -width
+        if whole.constant != 0:
+            in_vectors(b.expr(0), whole, None)
+        if (cols - whole).constant != 0:
+            in_vectors(whole, cols, cols - whole)
+    if done is not rows:
+        with b.loop(done, rows) as i, b.loop(0, cols) as j:
+            b.store(to.memory, to.at(i, j), cell(i, j))
 
-        inside = trace.loads_inside(steady, b.expr(0)) & trace.loads_inside(steady, to.shape[1] - 1)
-        b.branch(inside, lambda: in_vectors(b, to.shape[1], width, vector), one_by_one)
+
+def _leading(
+    b: Lowering, rows: ir.Expr, holds: Callable[[ir.Expr], ir.Expr], is_span: bool
+) -> ir.Expr:
+    """How many rows come before the first for which something does not hold."""
+    count, at_ends = b.variable("leading", rows.dtype), b.variable("at_ends", cm.boolean)
+    b.write(count, rows)
+    b.write(at_ends, False)
+    b.branch((rows > 0) & is_span, lambda: b.write(at_ends, holds(b.expr(0)) & holds(rows - 1)))
+    with b.loop(0, b.select(b.read(at_ends), 0, rows)) as row:
+        b.write(count, b.select(holds(row), b.read(count), b.min(b.read(count), row)))
+    return b.assume(b.read(count), 0)
 
 
 class _Trace:
@@ -109,9 +118,20 @@ class _Trace:
             args = tuple(b.expr(self._get(values, x), width=width).operand for x in op.args)
             values[out] = b.compute(op.opcode, args, out.dtype, out.width * width, op.picks)
 
-    def steady(self) -> Values:
+    @property
+    def guards(self) -> list[ir.Operand]:
+        """Of the loads that change along the way, and may be outside their array."""
+        loads = (op for op in self.body if isinstance(op, ops.Load) and op.out in self.kinds)
+        return [op.guard for op in loads if self.b.expr(op.guard).constant != 1]
+
+    @property
+    def has_spans(self) -> bool:
+        """Whether each load is inside its array throughout if it is at both ends."""
+        return all(self.kinds.get(guard, "span") == "span" for guard in self.guards)
+
+    def steady(self, given: Values) -> Values:
         """What is the same for the whole row."""
-        values: Values = {}
+        values = dict(given)
         for op in self.body:
             if op.out not in self.kinds:
                 self._repeat(op, values)

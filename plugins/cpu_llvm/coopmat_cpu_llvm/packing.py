@@ -12,9 +12,11 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import UNSIGNED, BlockScales, Lowering
 from coopmat_cpu_llvm import decoding, intrinsics
+from coopmat_cpu_llvm.gathering import gathered
 from coopmat_cpu_llvm.unit import Unit
 
 CACHE_LINE = 64
+FAR = 1 << 23  # an operand of more bytes comes from memory
 _LINES_AHEAD = 4
 
 Put = Callable[[ir.Expr, ir.Expr, ir.Expr], None]
@@ -62,6 +64,11 @@ class Operand:
         words: ir.Expr = cm.cdiv(self.view.shape[1], self.unit.group)
         return words
 
+    def room_for(self, lines: int) -> int:
+        """The lines that `pack` may write: a turned operand is read in whole vectors of them."""
+        width = self.unit.width
+        return int(cm.cdiv(lines, width) * width) if self.runs_along_k is False else lines
+
     def whole(self, b: Lowering, lines: ir.Scalar) -> ir.Expr:
         """How many words of the first `lines` lines can be read without a mask."""
         inside, depth = self.view.guard & (lines <= self.view.shape[0]), self.view.shape[1]
@@ -87,7 +94,7 @@ class Operand:
         if stride.constant == 1:
             cells = b.load(view.memory, start, length, guard, 0, length if count is None else count)
         else:
-            cells = _gathered(b, view.memory, start, stride, length, count, guard)
+            cells = gathered(b, view.memory, start, stride, length, count, guard)
         if scales is None:
             if stored.is_float and stored.bits <= 8 and self.asked.holds(stored):
                 return decoding.narrowed(decoding.widened(b, cells), self.dtype, exact=True)
@@ -99,8 +106,8 @@ class Operand:
         if not axis:
             inside = b.select(of.holds(None, k // block), of.shape[0] - line, 0)
             first = of.at(line, k // block)
-            across = _gathered(b, of.memory, first, of.strides[0], length, inside, True, fill=1)
-            return self._scaled(b, cells, across.to(cm.f32))
+            across = gathered(b, of.memory, first, of.strides[0], length, inside, fill=1)
+            return self._scaled(b, cells, decoding.widened(b, across))
         codes = [
             b.load(of.memory, of.at(line, _divided(b, at, block)))
             if count is None
@@ -219,27 +226,6 @@ class Operand:
                     block(j, True)
             with b.loop(length & -width, inner, width) as j:
                 block(j, False)
-
-
-def _gathered(
-    b: Lowering,
-    memory: ir.Memory,
-    start: ir.Expr,
-    stride: ir.Expr,
-    length: int,
-    count: ir.Expr | None,
-    guard: ir.Scalar,
-    fill: int = 0,
-) -> ir.Expr:
-    if count is None:
-        return b.pick([b.load(memory, start + i * stride) for i in range(length)])
-    cells = b.variable("gathered", memory.dtype, length)
-    lanes = b.pick([b.expr(i, cm.i32) for i in range(length)])
-    b.write(cells, fill)
-    with b.loop(0, b.select(guard, b.min(count, length), 0)) as i:
-        cell = b.load(memory, start + i * stride)
-        b.write(cells, b.select(lanes == i.to(cm.i32), cell, b.read(cells)))
-    return b.read(cells)
 
 
 def _divided(b: Lowering, x: ir.Expr, by: int) -> ir.Expr:

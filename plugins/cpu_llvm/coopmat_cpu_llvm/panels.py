@@ -3,7 +3,8 @@
 Each step along k multiplies one word of each row by a few vectors of the panel. An operand is
 packed only if it must be, or if it is read often enough to repay that:
 
-- A is read where it lies if it needs no conversion, unless it is turned and the tile is wide.
+- A is read where it lies if it needs no conversion and its words are whole, unless it is turned
+  and the tile is wide.
 - So is a row-major B, if the tile is narrow or shallow or has a few rows.
 - A short tile keeps all of its A in the cache, and packs B one panel at a time.
 - A tall tile packs all of B first, and then takes A a strip at a time.
@@ -18,20 +19,20 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import Lowering
 from coopmat_cpu_llvm.fragments import padded, scratch
-from coopmat_cpu_llvm.packing import Operand
+from coopmat_cpu_llvm.packing import CACHE_LINE, Operand
 from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
 NARROW, SHORT = 128, 144  # the most columns, and rows, of such a tile
 FLAT, SHALLOW = 64, 32  # the most words
 _CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
-_STREAMS = 8  # rows of B that a single row of A reads side by side
+STREAMS, _AHEAD = 8, 256  # rows of B that one row of A reads side by side, and cells to fetch ahead
 STRIP = 24  # rows, which bands of each height divide
 
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
 # vector and for a word of A, and at least eight sums, as each waits for its last step.
 _HEIGHTS: dict[int, dict[int, tuple[int, ...]]] = {
-    32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 4)},
+    32: {4: (6, 2), 3: (4,), 2: (8, 4), 1: (8, 4)},
     16: {2: (6, 4), 1: (8, 4)},
 }
 
@@ -47,7 +48,11 @@ class Panels:
         self.most_words = unit.padded_words(tile.k)
         self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
         single, few = unit.group == 1, tile.m <= FEW_ROWS
-        self.packs_a = not (single and lhs.is_ready and (self.narrow or few or lhs.runs_along_k))
+        if single:
+            in_place = self.narrow or tile.m <= 2 * FEW_ROWS or lhs.runs_along_k
+        else:  # a row may end inside a word, which takes a mask
+            in_place = lhs.runs_along_k and unit.processor.has_avx512 and not unit.biased
+        self.packs_a = not (lhs.is_ready and in_place)
         # A wide B that few rows use is read along a few of its own rows at a time.
         self.shallow = self.short and tile.k <= SHALLOW * unit.group and tile.n > 2 * NARROW
         is_near = rhs.is_ready and (self.narrow or self.shallow)
@@ -59,9 +64,19 @@ class Panels:
         )
         flat = tile.k <= FLAT * unit.group  # writing the result takes the time, so go by its rows
         self.fetches_sums = tile.m * tile.n > _CACHED_SUMS and not flat
-        self.strip = tile.m if self.short else self.heights[self.vectors][0] if flat else STRIP
-        if self.packs_a and lhs.runs_along_k is False:  # it is turned in squares
-            self.strip = cm.cdiv(tile.m, unit.width) * unit.width if self.short else 2 * STRIP
+        # Turning A repays itself only in a large tile. Else it is packed the way it lies.
+        is_turned = self.packs_a and lhs.runs_along_k is False
+        self.a_along_k = not (is_turned and (self.narrow or flat))
+        if self.short:
+            self.strip = tile.m
+        elif self.narrow and not self.packs_a:  # a row is so little work that starting one tells
+            self.strip = 4 * STRIP
+        elif flat:
+            self.strip = self.heights[self.vectors][0] * (2 if is_turned and not single else 1)
+        else:
+            self.strip = 2 * STRIP if is_turned else STRIP
+        # The rows from one turn of fetching and finishing to the next.
+        self.part = self.strip if self.narrow and not self.short else STRIP
 
     def add(self) -> None:
         b, sums, tile = self.b, self.sums, self.tile
@@ -70,9 +85,10 @@ class Panels:
         a_pitch, wide = padded(self.most_words, self.lhs.word), sums.block_wide
         with contextlib.ExitStack() as stack:
             if self.packs_a:
-                self.packed_a = stack.enter_context(
-                    scratch(b, "packed_a", self.lhs.word, self.strip, a_pitch, wide)
-                )
+                lines = self.lhs.room_for(self.strip)
+                shape = (lines, a_pitch) if self.a_along_k else (self.most_words, lines)
+                packed = stack.enter_context(scratch(b, "packed_a", self.lhs.word, *shape, wide))
+                self.packed_a = packed if self.a_along_k else packed.T
             if self.packs_b:
                 self.packed_b = stack.enter_context(
                     scratch(b, "packed_b", self.rhs.word, b_rows, self.cols, wide)
@@ -84,7 +100,7 @@ class Panels:
                 top = b.expr(0) if self.short else top
                 rows = b.min(sums.rows - top, self.strip)
                 if self.packs_a:
-                    self.lhs.lines(top, self.strip).pack(b, True, self._put_a)
+                    self.lhs.lines(top, self.strip).pack(b, self.a_along_k, self._put_a)
                 with b.loop(0, sums.cols, self.cols) as left:
                     b.stop_hoisting()
                     self._strip_times_panel(top, rows, left)
@@ -120,10 +136,10 @@ class Panels:
         cols = b.min(self.sums.cols - left, self.cols)
         if self.by_panel:
             self._pack_b(self.rhs.lines(left, self.cols))
-        with b.loop(0, rows, STRIP) as first:
+        with b.loop(0, rows, self.part) as first:
             b.stop_hoisting()
-            first = b.expr(0) if self.strip <= STRIP else first
-            end, to = b.min(first + STRIP, rows), self.sums.begin(b, top + first, left)
+            first = b.expr(0) if self.strip <= self.part else first
+            end, to = b.min(first + self.part, rows), self.sums.begin(b, top + first, left)
             if not self.short:
                 to = self.sums.begin(b, top, b.expr(0)).shifted(first, left)
             self._fetch_ahead(top, rows, left, first)
@@ -161,6 +177,14 @@ class Panels:
             following = self.lhs.lines(top + self.strip, self.strip)
             following.fetch(b, panel * parts + part, panels * parts)
 
+    def _fetch_along(self, left: ir.Expr, k: ir.Expr) -> None:
+        """Asks for a later panel of one row of B, or past its end for the next step's row."""
+        b, later = self.b, left + _AHEAD
+        wraps = later >= self.sums.cols
+        later, k = b.select(wraps, later - self.sums.cols, later), k + b.select(wraps, STREAMS, 0)
+        for col in range(0, self.cols, CACHE_LINE // self.rhs.view.memory.dtype.itemsize):
+            self.rhs.fetch_at(b, later + col, k)
+
     def _band(
         self,
         top: ir.Expr,
@@ -172,7 +196,14 @@ class Panels:
     ) -> None:
         b, unit, width = self.b, self.unit, self.unit.width
         starts = range(0, vectors * width, width)
-        a = self.packed_a if self.packs_a else self.lhs.view.shifted(top, 0)
+        a, depth = self.lhs.view.shifted(top, 0), self.lhs.view.shape[1]
+
+        def of_a(row: ir.Expr, word: ir.Expr, ragged: bool) -> ir.Expr:
+            if self.packs_a:
+                return b.load(self.packed_a.memory, self.packed_a.at(row, word))
+            k = word * unit.group
+            cells = b.load(a.memory, a.at(row, k), unit.group, count=depth - k if ragged else None)
+            return cells.bitcast(self.lhs.word)
 
         def vector(word: ir.Scalar, col: int, masked: bool = True) -> ir.Expr:
             if self.packs_b:
@@ -189,21 +220,26 @@ class Panels:
             for _ in rows
         ]
 
-        def step(word: ir.Expr, masked: bool) -> None:
+        def step(word: ir.Expr, masked: bool, ragged: bool = False) -> None:
             ys = [vector(word, col, masked) for col in starts]
             for row, totals in zip(rows, sums):
-                x = b.load(a.memory, a.at(row, word))
+                x = of_a(row, word, ragged)
                 for total, y in zip(totals, ys):
                     unit.add(b, total, x, y)
 
         whole = b.expr(0)
         if self.shallow and self.tile.m == 1 and vectors == self.vectors:
             # With a load of its own for each row of B, the processor sees which way each goes.
-            whole = b.select(left + self.cols <= self.sums.cols, self.words & -_STREAMS, 0)
-            with b.loop(0, whole, _STREAMS) as first:
-                for stream in range(_STREAMS):
+            whole = b.select(left + self.cols <= self.sums.cols, self.words & -STREAMS, 0)
+            with b.loop(0, whole, STREAMS) as first:
+                for stream in range(STREAMS):
                     step(first + stream, masked=False)
-        with b.loop(whole, self.words) as word:
+                    if self.tile.k == STREAMS:
+                        self._fetch_along(left, first + stream)
+        words = self.words if self.packs_a else depth // unit.group
+        with b.loop(whole, words) as word:
             step(word, masked=True)
+        if not self.packs_a and unit.group > 1:
+            b.branch(words < self.words, lambda: step(words, masked=True, ragged=True))
 
         self.sums.put(b, to, top, left, list(zip(rows, real, sums)))

@@ -10,7 +10,8 @@ from dataclasses import replace
 import coopmat as cm
 from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 from coopmat_cpu_llvm import dots
-from coopmat_cpu_llvm.panels import FLAT, NARROW, SHALLOW, SHORT
+from coopmat_cpu_llvm.packing import FAR
+from coopmat_cpu_llvm.panels import FLAT, NARROW, SHALLOW, SHORT, STREAMS
 from coopmat_cpu_llvm.processors import Processor
 from coopmat_cpu_llvm.tiles import THIN
 from coopmat_cpu_llvm.unit import FEW_ROWS
@@ -21,7 +22,7 @@ _READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 20_000
 _BLOCKS_FOR_A_THREAD, _MOST_SPLITS = 16, 32
 _QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
-_FAR = 1 << 23  # and that come from memory
+_SECOND_LEVEL = 1 << 20  # and that fit in that level of it
 
 
 def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) -> Schedule:
@@ -43,8 +44,10 @@ def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int) -> cm.
     m, n, k, words = problem.m, problem.n, problem.k, cm.cdiv(problem.k, group)
     rows = 1 if m == 1 else FEW_ROWS if m <= FEW_ROWS else THIN
     kibibyte = 1024 * group // problem.acc.itemsize  # of words, in cells
-    is_near, is_far = k * n * problem.acc.itemsize <= _NEAR, k * n * problem.b.itemsize > _FAR
+    is_near, is_far = k * n * problem.acc.itemsize <= _NEAR, k * n * problem.b.itemsize > FAR
     shallow = SHALLOW // 2 if is_far or m == 1 else SHALLOW
+    if m == 1 and k * n * problem.b.itemsize > _SECOND_LEVEL:
+        shallow = STREAMS
     if by_columns:
         if m <= FEW_ROWS and words >= 2 * m:
             return cm.Shape(rows, 4096, 16 * kibibyte)

@@ -11,6 +11,9 @@ INDICES = {
     "the column": lambda row, col, at: col,
     "shifted, and so past either end": lambda row, col, at: col + at - row,
     "clamped": lambda row, col, at: min(col + 2, at + row) - 1,
+    "past the end in the middle row only": lambda row, col, at: col + row % 2 * at,
+    "past the end in the last rows": lambda row, col, at: col + at + row,
+    "by the row alone": lambda row, col, at: at + row,
     "falling": lambda row, col, at: at - col,
     "every second": lambda row, col, at: 2 * col,
 }
@@ -28,7 +31,7 @@ def test_a_load_reads_its_own_cell_or_zero_past_the_ends(name, dtype):
     x = np.arange(ROWS * COLS, dtype=np.float32).reshape(ROWS, COLS)
     table = (np.arange(1, 100) % 7).astype(dtype)[20:60]
 
-    for at in (0, 1, 2, 16, 17, 38, 45):
+    for at in (0, 1, 2, 3, 16, 17, 38, 45):
         out = np.zeros_like(x)
         look_up.launch(x, table, out, at, INDICES[name], warps=1, device="cpu")
 
