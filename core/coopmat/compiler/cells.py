@@ -45,6 +45,10 @@ class CellFunction:
         b.location = location
         return b.get(function.result)
 
+    @property
+    def loads_for_each_cell(self) -> bool:
+        return bool(self._own_loads)
+
     @functools.cached_property
     def _own_loads(self) -> set[int]:
         """Loads by both row and column, whose values go only into arithmetic.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from coopmat.capability import MmaSpec
@@ -96,8 +97,13 @@ def store(
     view: Window,
     function: CellFunction | None,
     tiling: Tiling | None = None,
+    in_bands: bool = False,
 ) -> None:
-    """The default store. With `tiling`, the cells move into that one on their way out."""
+    """The default store. With `tiling`, the cells move into that one on their way out.
+
+    `in_bands` finishes each row of atoms before the next, so what `function` loads for them cannot
+    all be in registers at once. The atoms of both tilings must then be equally high.
+    """
     own, known = fragment.tiling, fragment.tiling.revealed()
     if own.atom.opaque and not function:
         for corner, atom in read_atoms(b, fragment).items():
@@ -105,12 +111,15 @@ def store(
         return
 
     def write_out() -> None:
-        atoms = read_atoms(b, fragment, known)
-        if function:
-            atoms = apply(b, function, known, [atoms], [n - 1 for n in view.shape], storing=True)
-        atoms = {corner: atom.to(view.memory.dtype) for corner, atom in atoms.items()}
-        final = tiling or known
-        store_atoms(b, final, view, relayout(b, fragment.fragment, atoms, known, final))
+        whole, final = read_atoms(b, fragment, known), tiling or known
+        old, new = (replace(x, grid=(1, x.grid[1])) if in_bands else x for x in (known, final))
+        for top in range(0, known.warp_shape[0], old.warp_shape[0]):
+            atoms = {(top + row, col): whole[top + row, col] for row, col in old.corners()}
+            if function:
+                atoms = apply(b, function, known, [atoms], [n - 1 for n in view.shape], True)
+            atoms = {(r - top, c): atom.to(view.memory.dtype) for (r, c), atom in atoms.items()}
+            atoms = relayout(b, fragment.fragment, atoms, old, new)
+            store_atoms(b, final, view, {(top + r, c): atom for (r, c), atom in atoms.items()})
 
     # An empty view has no cell for the function to be given.
     b.branch(view.holds(0, 0) if function and function.uses_position else b.expr(True), write_out)

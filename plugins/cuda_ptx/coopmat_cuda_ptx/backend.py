@@ -149,7 +149,8 @@ class Backend:
         wide = transport.tiling_for_wide_stores(lowering, fragment, view)
         if wide is None:
             return None
-        fragments.store(lowering, fragment, view, function, wide)
+        in_bands = bool(function and function.loads_for_each_cell)
+        fragments.store(lowering, fragment, view, function, wide, in_bands)
         return True
 
     @hookimpl

@@ -47,6 +47,14 @@ def test_other_matmuls_assemble_without_a_warning_or_a_spill(arch, dtype, size, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("epilogue", [None, cm.gelu], ids=["plain", "gelu"])
+def test_adding_c_to_the_largest_tile_does_not_spill(epilogue):
+    report = cm.matmul.compile(BIG, BIG, c=BIG, epilogue=epilogue, target="sm_80").report
+
+    assert (report.warnings, report.spills) == ([], 0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "most"), [("gelu", 24), ("sigmoid", 24), ("tanh", 18), ("erf", 19)]
 )
