@@ -1,4 +1,4 @@
-"""fp8 and fp4 to the 16-bit types that the chip must multiply them as, two cells at a time."""
+"""fp8, fp6 and fp4 to the 16-bit types that the chip must multiply them as, two cells at a time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from coopmat.sdk import Lowering, Registers
 from coopmat_cuda_ptx.intrinsics import permute, spread, times
 from coopmat_cuda_ptx.table import FP8
 
+_FP6 = cm.e2m3, cm.e3m2
 _FP4_HIGH_BYTES = 0x3E3C_3800, 0x4644_4240  # of 0, 0.5, 1, 1.5 and 2, 3, 4, 6 in f16
 
 
@@ -24,7 +25,7 @@ def widened(b: Lowering, home: Registers) -> Registers:
     copy = b.temporary(source.role, source.rows, source.cols, cm.f16, home.tiling)
     assert isinstance(copy, Registers)
     for corner, variable in home.atoms.items():
-        b.write(copy.atoms[corner], _from_fp8(b, b.read(variable)))
+        b.write(copy.atoms[corner], _from_bytes(b, b.read(variable)))
     return copy
 
 
@@ -35,28 +36,32 @@ class Widening(NamedTuple):
     in_pairs: bool  # whether the run is given as bytes that each hold two e2m1
 
     def __call__(self, b: Lowering, run: ir.Expr, scale: ir.Expr | None = None) -> ir.Expr:
-        cells = _from_fp4(b, run, self.dtype) if self.in_pairs else _from_fp8(b, run)
+        cells = _from_fp4(b, run, self.dtype) if self.in_pairs else _from_bytes(b, run)
         if scale is None:
             return cells.to(self.dtype)
         exact = (scale.dtype, self.dtype) == (cm.e8m0, cm.bf16) or self.dtype.holds(scale.dtype)
         if cells.dtype is not self.dtype or not exact:
             return (cells.to(cm.f32) * scale.to(cm.f32)).to(self.dtype)
         twice = b.pick([scale if scale.dtype in FP8 else scale.to(cm.f32)] * 2)
-        return times(b, cells, _from_fp8(b, twice).to(self.dtype))
+        return times(b, cells, _from_bytes(b, twice).to(self.dtype))
 
 
-def _from_fp8(b: Lowering, cells: ir.Expr) -> ir.Expr:
-    """As f16 if they are an even number of fp8. Otherwise as they are."""
-    if cells.dtype not in FP8 or cells.width % 2:
+def _from_bytes(b: Lowering, cells: ir.Expr) -> ir.Expr:
+    """As f16 if they are an even number of fp8 or fp6. Otherwise as they are."""
+    if cells.dtype not in (*FP8, *_FP6) or cells.width % 2:
         return cells
     codes, count = cells.bitcast(cm.u8), cells.width
     # Each code becomes the high byte of a half. e5m2 is just that: f16 cut short.
     high = b.pick([codes, b.expr(0, cm.u8)], [i // 2 if i % 2 else count for i in range(2 * count)])
     if cells.dtype is cm.e5m2:
         return high.bitcast(cm.f16)
+    words = high.bitcast(cm.u32)
+    if cells.dtype in _FP6:  # with its exponent at the bottom of f16's, it is a small multiple
+        size = (words & 0x1F00_1F00) >> cells.dtype.fraction_bits - 2
+        small = (size | words << 2 & 0x8000_8000).bitcast(cm.f16)
+        return times(b, small, b.expr(2.0 ** (cm.f16.bias - cells.dtype.bias), cm.f16, 2))
     # e4m3 has one exponent bit fewer. Moved down by one it reads as 1/256 of its value, subnormals
     # too. Only its NaN carries into the top bit when one is added, and that makes it f16's.
-    words = high.bitcast(cm.u32)
     size = words >> 1 & 0x3F80_3F80
     small = (size | (size + 0x0080_0080) & 0x4000_4000 | words & 0x8000_8000).bitcast(cm.f16)
     return times(b, small, b.expr(256, cm.f16, 2))

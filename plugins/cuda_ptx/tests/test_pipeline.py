@@ -85,6 +85,18 @@ def test_every_fp4_value_is_right_under_every_scale(device, schedule, name, dtyp
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["mxfp6_e2m3", "mxfp6_e3m2"])
+def test_every_fp6_value_is_right(device, name):
+    codes = np.arange(64, dtype=np.uint8).reshape(2, 32)
+    w = cm.Quantized.from_parts(name, codes, np.full((2, 1), 130, np.uint8))
+    x = np.eye(32).astype(cm.bf16.numpy)
+
+    found = cm.matmul(x, w.T, out_dtype=cm.f32, schedule=MANY, device=device)
+
+    np.testing.assert_array_equal(found, w.dequantize().T)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_f16_rows_keep_all_their_digits_under_scales_far_outside_their_range(device):
     codes = np.tile(np.arange(0, 16, 2) + 16 * np.arange(1, 16, 2), (256, 2)).astype(np.uint8)
     w = cm.Quantized.from_parts("mxfp4", codes, np.arange(256, dtype=np.uint8)[:, None])
