@@ -144,21 +144,23 @@ def on_target(target: cm.Target, quick: bool, only: str) -> dict[str, Any]:
         "registers": "registers",
         "spills": "spills",
         "shared": "shared_bytes",
+        "in all": "instructions",
         "loop": "loop_instructions",
         "matrix": "matrix_instructions",
         "each": "per_matrix_instruction",
         "source s": "source_seconds",
         "binary s": "assembler_seconds",
     }
-    chosen = _select([*compiling.CASES, *attention.COMPILED], only)[: 1 if quick else None]
+    chosen = _select([*compiling.CASES, *compiling.WHOLE_CALLS, *attention.COMPILED], only)[
+        : 1 if quick else None
+    ]
     print(f"target: {target.name}\nevidence: compiled")
     print("\nThe main loop's instructions: all, the matrix ones, and all for each matrix one.")
     _print_row("case", list(columns), 10)
     rows = []
     with tempfile.TemporaryDirectory() as empty:
         os.environ["COOPMAT_CACHE_DIR"] = empty
-        for case in chosen:
-            row = compiling.measure(case, target)
+        for row in (row for case in chosen for row in compiling.measure(case, target)):
             _print_row(row["case"], [row[key] for key in columns.values()], 10)
             for warning in row["warnings"]:
                 print(f"  {warning}")

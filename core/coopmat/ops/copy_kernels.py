@@ -6,7 +6,7 @@ Each sees its operand as [..., line, k].
 import math
 from typing import Any
 
-from coopmat.dtypes import DType, e8m0, f16, f32, i32, u8
+from coopmat.dtypes import DType, e8m0, f16, f32, i32, u8, u32
 from coopmat.language.fragment import cast, store
 from coopmat.language.loops import tiles, unroll
 from coopmat.language.math import maximum, where
@@ -27,42 +27,62 @@ from coopmat.runtime.kernel import kernel
 
 THREADS = 128
 _ALONG_LINES, _ALONG_K = 8, 16  # threads: 32 of them read runs of 128 bytes, and write 64
-_RUN, _RUNS_FOR_A_THREAD = 8, 4  # cells that are 16 bytes once they are wide
+_RUN, _RUNS_FOR_A_THREAD = 8, 8  # cells that are 16 bytes once they are wide
 WIDENED_TILE = _ALONG_LINES * _RUNS_FOR_A_THREAD, _ALONG_K * _RUN
 _NAN_SCALE = 0xFF
 
 
-def turned_tile(dtype: DType) -> tuple[int, int]:
-    side = ALIGNMENT // dtype.itemsize
-    return _ALONG_LINES * side, _ALONG_K * side
+def turned_tile(dtype: DType, lines: int) -> tuple[int, int]:
+    return _ALONG_LINES * lines, _ALONG_K * ALIGNMENT // dtype.itemsize
 
 
 @kernel
-def turn(source: Tensor, out: Tensor) -> None:
-    """Copies what is contiguous across k. A thread transposes a square in its registers."""
-    side, depth = ALIGNMENT // source.dtype.itemsize, source.shape[-1]
-    for *outer, top, left in tiles(out.shape, turned_tile(out.dtype)):
-        line, k = top + thread_id() % _ALONG_LINES * side, left + thread_id() // _ALONG_LINES * side
-        runs = [
-            load_vector(source[*outer, line:, min(k + i, depth - 1)], side) for i in range(side)
+def turn(source: Tensor, out: Tensor, lines: Const) -> None:
+    """Copies what is contiguous across k. A thread transposes 16 bytes of that many lines."""
+    run, depth = ALIGNMENT // source.dtype.itemsize, source.shape[-1]
+    for *outer, top, left in tiles(out.shape, turned_tile(out.dtype, lines)):
+        line, k = top + thread_id() % _ALONG_LINES * lines, left + thread_id() // _ALONG_LINES * run
+        read = [
+            load_vector(source[*outer, line:, min(k + i, depth - 1)], lines) for i in range(run)
         ]
-        for i in unroll(side):
+        for i in unroll(lines):
             if line + i < out.shape[-2]:
-                store(out[*outer, line + i, k:], vector(*[run[i] for run in runs]))
+                store(out[*outer, line + i, k:], vector(*[x[i] for x in read]))
 
 
 @kernel
-def widen(cells: Tensor, scales: Tensor, out: Tensor, block: Const) -> None:
-    """Cells times their scales, in the type of `out`."""
+def widen(data: Tensor, scales: Tensor, out: Tensor, element: Const, block: Const) -> None:
+    """The cells whose bytes are `data`, times their scales, in the type of `out`."""
+    per_byte = 8 // element.bits
     for *outer, top, left in tiles(out.shape, WIDENED_TILE):
         first, k = top + thread_id() // _ALONG_K, left + thread_id() % _ALONG_K * _RUN
         lines = [first + i * _ALONG_LINES for i in range(_RUNS_FOR_A_THREAD)]
-        read = [(*outer, min(line, out.shape[-2] - 1)) for line in lines]
-        runs = [load_vector(cells[*at, k:], _RUN) for at in read]  # all under way at once
+        read = [(*outer, min(line, out.shape[-2] - 1)) for line in lines]  # all under way at once
+        runs = [load_vector(data[*at, k // per_byte :], _RUN // per_byte) for at in read]
         factors = [scales[*at, min(k // block, scales.shape[-1] - 1)] for at in read]
         for line, run, factor in zip(lines, runs, factors):
             if line < out.shape[-2]:
-                store(out[*outer, line, k:], cast(cast(run, f32) * cast(factor, f32), out.dtype))
+                cells = _decoded(bitcast(run, u32), element) * cast(factor, f32)
+                store(out[*outer, line, k:], cast(cells, out.dtype))
+
+
+def _decoded(words: Any, element: DType) -> Any:
+    """As `cast` to f32, in a third of the instructions: two cells at a time, by way of f16.
+
+    With its exponent at the bottom of the wider one, a code is a small multiple of its value.
+    """
+    spacing, up = 8 // (8 // element.bits), f16.fraction_bits - element.fraction_bits
+    sign, both = 1 << element.bits - 1, 0x1_0001
+
+    def pairs(codes: Any) -> Any:
+        size = (codes & (sign - 1) * both) << up
+        if element.specials == "ones":  # only NaN carries when one is added, and becomes f16's
+            size |= size + (both << up) & (sign << up) * both
+        return cast(bitcast(size | (codes & sign * both) << 16 - element.bits, f16), f32)
+
+    found = [pairs(words >> shift) for shift in range(0, 16, spacing)]
+    cells = vector(*[x[half] for half in range(2 * len(words)) for x in found])
+    return cells * 2.0 ** (f16.bias - element.bias)
 
 
 def f16_exponents(element: DType) -> tuple[int, int]:

@@ -82,7 +82,8 @@ def _finishing(
     def cell(x: Any, row: Any, col: Any) -> Any:
         row, col, x = top + row, left + col, cast(x, types.scaled)
         if factors is not None:
-            x *= factors[*batch, min(row, factors.shape[-2] - 1), min(col, factors.shape[-1] - 1)]
+            at = [0 if n.constant else i for n, i in zip(factors.shape[-2:], (row, col))]
+            x *= factors[*batch, *at]
         if alpha is not None:
             x *= alpha
         if c is not None:

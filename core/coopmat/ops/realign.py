@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from coopmat.dtypes import DType, bf16, e8m0, f16, f32, i32, tf32
+from coopmat.dtypes import DType, bf16, e8m0, f16, f32, i32, tf32, u8
 from coopmat.language.loops import tile_count
 from coopmat.language.signature import ALIGNMENT
 from coopmat.layout import Role, Shape, cdiv
@@ -110,7 +111,8 @@ class _Copies:
         if cells.size * dtype.itemsize > _MOST_WIDENED_BYTES:
             return
         room = self._replace(name, dtype)
-        arguments = cells, self._by_lines(f"{name}_scales"), room, self._block(name)
+        scales = self._by_lines(f"{name}_scales")
+        arguments = _bytes(cells), scales, room, cells.dtype, self._block(name)
         self._launch(
             copy_kernels.widen, tile_count(room.shape, copy_kernels.WIDENED_TILE), *arguments
         )
@@ -131,8 +133,11 @@ class _Copies:
         for name, source in across.items():
             if abs(source.strides[-2]) < abs(source.strides[-1]):  # `align` copies the others
                 room = self._replace(name, source.dtype)
-                blocks = tile_count(room.shape, copy_kernels.turned_tile(room.dtype))
-                self._launch(copy_kernels.turn, blocks, source, room)
+                # Where cells are read one by one, each takes a register.
+                whole = is_aligned(source) and source.shape[-2] % ALIGNMENT == 0
+                lines = ALIGNMENT // max(source.dtype.itemsize, 1 if whole else 4)
+                blocks = tile_count(room.shape, copy_kernels.turned_tile(room.dtype, lines))
+                self._launch(copy_kernels.turn, blocks, source, room, lines)
 
     def align(self, name: str) -> None:
         """Gives rows the alignment that wide and asynchronous loads need."""
@@ -159,8 +164,11 @@ class _Copies:
         return _as_operand(name[0], self.arrays[name])
 
     def _has_unit(self, dtype: DType) -> bool:
-        spec = self.target.choose_mma(dtype, dtype, f32, Shape(64, 64, 64))
-        return bool(spec and spec.a is dtype and self.target.max_threads >= copy_kernels.THREADS)
+        """And keeps subnormals, through which cells are widened."""
+        target = self.target
+        spec = target.choose_mma(dtype, dtype, f32, Shape(64, 64, 64))
+        can_copy = target.max_threads >= copy_kernels.THREADS and not target.flushes_subnormals
+        return bool(spec and spec.a is dtype and can_copy)
 
     def _room(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Rows are padded to the multiple that kernels are specialised on."""
@@ -179,6 +187,15 @@ class _Copies:
             copy_kernels.THREADS // self.target.lanes,
         )
         self.steps.append(kernel.step(arguments, {}, self.target, grid, warps))
+
+
+def _bytes(cells: Array) -> Array:
+    if not cells.packed:
+        return replace(cells, dtype=u8)
+    shape, strides = (*cells.shape[:-1], cdiv(cells.shape[-1], 2)), cells.strides[:-1]
+    return replace(
+        cells, shape=shape, strides=(*(x // 2 for x in strides), 1), dtype=u8, packed=False
+    )
 
 
 def _as_operand(name: str, array: Array) -> Array:
