@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +44,11 @@ class Trial:
         wrong = int((found != expected.ravel()).sum())
         return f"{wrong:,} of {expected.size:,} cells of {what} were wrong" if wrong else None
 
+    def launch(self, kernel: cm.Kernel, *arguments: Any) -> None:
+        kernel.launch(
+            *arguments, grid=MOST_BLOCKS, warps=8, stages=2, device=self.device, stream=self.stream
+        )
+
     def _there(self, array: NDArray[Any], address: int) -> cm.Array:
         like = cm.Array.of(array)
         return cm.Array(
@@ -69,8 +76,7 @@ def products(trial: Trial) -> str | None:
     random, n, k = np.random.default_rng(0), 144, 144
 
     def run(a: cm.Array, b: cm.Array, c: cm.Array, d: cm.Array, out: cm.Array) -> None:
-        where: dict[str, Any] = {"device": trial.device, "stream": trial.stream}
-        first_use.launch(a, b, c.T, d.T, out, grid=MOST_BLOCKS, warps=8, stages=2, **where)
+        trial.launch(first_use, a, b, c.T, d.T, out)
 
     for m in (240, 16):  # only an even number of rows of tiles makes a cluster
         shapes = (m, k), (k, n), (k, m), (n, k)
@@ -104,9 +110,36 @@ def attention(trial: Trial) -> str | None:
     return trial.failure("a small attention", inputs, expected, run)
 
 
+@cm.kernel
+def first_use_of_type(a: cm.Tensor, b: cm.Tensor, out: cm.Tensor, dtype: cm.Const) -> None:
+    tile = cm.Shape(_TILE.m, _TILE.n, 128 // dtype.itemsize)
+    for i, j in cm.tiles(out.shape, tile):
+        acc = cm.Fragment.full(cm.Role.ACC, tile, 0, cm.i32 if dtype.is_integer else cm.f32)
+        for a_tile, b_tile in cm.pipeline(a[i:, :], b[:, j:], tile=tile):
+            cm.block_mma(a_tile, b_tile, acc, dtype)
+        cm.store(out[i:, j:], acc)
+
+
+def _of_type(dtype: cm.DType, trial: Trial) -> str | None:
+    """The other widths have tensor maps and instructions of their own, and fp8 its own sums."""
+    random = np.random.default_rng(0)
+    a, w = (random.integers(-2, 3, (lines, 272)) for lines in (144, 48))
+
+    def run(a: cm.Array, w: cm.Array, out: cm.Array) -> None:
+        trial.launch(first_use_of_type, a, w.T, out, dtype)
+
+    inputs = [x.astype(np.float32 if dtype is cm.tf32 else dtype.numpy) for x in (a, w)]
+    return trial.failure(f"a small {dtype} product", inputs, a @ w.T, run)
+
+
 Check = Callable[[Trial], str | None]
+_BY_TYPES: dict[str, Check] = {
+    rf"wgmma\S*\.{spelling} ": functools.partial(_of_type, dtype)
+    for spelling, dtype in (("tf32", cm.tf32), (r"e\dm\d", cm.e4m3), ("[su]8", cm.i8))
+}
 
 
 def needed(source: str) -> list[Check]:
     """Those that have what this kernel has."""
-    return [products, attention] if has_named_barriers(source) else [products]
+    typed = [check for pattern, check in _BY_TYPES.items() if re.search(pattern, source)]
+    return [products, *typed, *[attention] * has_named_barriers(source)]

@@ -135,6 +135,49 @@ def test_attention_that_would_hang_or_be_wrong_falls_back(device, stand_in, old,
 
 
 @through_bindings
+@pytest.mark.parametrize("dtype", ["tf32", "e4m3", "i8"])
+@pytest.mark.parametrize("works", [True, False])
+def test_each_width_is_checked_before_its_first_product(device, stand_in, dtype, works):
+    unused, stored = open_device(device.name), getattr(cm, dtype.replace("tf", "f"))
+    a, b, _ = testing.exact_inputs(64, 64, 128, stored)
+    cm.matmul(A, B, device=unused)
+    if not works:  # each instruction drops the sum so far
+        stand_in.rewrite = lambda text: re.sub(
+            r"(wgmma.mma_async.*\}, %\w+, %\w+), %\w+", r"\1, 0", text
+        )
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = cm.matmul(a, np.asfortranarray(b), precision="tf32", device=unused)
+
+    testing.assert_matmul_equal(found, a, b)
+    assert [x[:2] for x in paths(stand_in)[3:]] == [
+        ("cm_first_use_of_type", True),
+        ("cm_matmul", works),
+    ]
+    assert [f"small {dtype} product were wrong" in str(x.message) for x in caught] == [True] * (
+        not works
+    )
+
+
+@through_bindings
+def test_a_repeated_call_makes_its_own_copies_and_its_own_choice_of_product(device, stand_in):
+    x, random = integers(64, 128), np.random.default_rng(0)
+    limits = {"_LEAST_SIDE": 64, "_LEAST_WORK": 1}
+
+    for spread in (2, 60, 2, 60, 2, 60):
+        data, scales = (
+            random.integers(0, n, (64, k), np.uint8) for n, k in ((256, 64), (spread, 4))
+        )
+        w = cm.Quantized.from_parts("mxfp4", device.array(data), device.array(scales + 100))
+        with mock.patch.multiple("coopmat.ops.realign", **limits):
+            found = cm.matmul(device.array(x), w.T, out_dtype=cm.f32)
+
+        assert [wgmma for _, wgmma, _ in paths(stand_in)[-5:]] == [False, False, False, True, False]
+        testing.assert_matmul_close(found.numpy(), x, w.dequantize().numpy().T)
+
+
+@through_bindings
 def test_a_wait_that_would_hang_after_the_last_result_fails_the_check(device, stand_in):
     last_wait = r"(?s)(.*)(mbarrier.test_wait.parity\S* (%\w+),[^;]*;)"
     stand_in.rewrite = lambda text: re.sub(last_wait, r"\1\2 mov.pred \3, 0;", text)

@@ -62,6 +62,29 @@ def test_the_chip_rounds_as_the_emulator_does(device, dtype):
     np.testing.assert_array_equal(*results)
 
 
+@pytest.mark.parametrize("dtype", [cm.i8, cm.e4m3, cm.f32], ids=str)
+def test_large_row_major_operands_are_exact(device, dtype):
+    a, b, _ = testing.exact_inputs(1100, 1040, 1040, dtype)
+
+    testing.assert_matmul_equal(cm.matmul(a, b, precision="tf32", device=device), a, b)
+
+
+@pytest.mark.parametrize("dtype", [cm.f16, cm.bf16], ids=str)
+@pytest.mark.parametrize("rows", [100, 1000])
+@pytest.mark.parametrize("spread", [3, 60])
+def test_many_rows_times_quantised_weights_are_within_their_bound(device, dtype, rows, spread):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((rows, 2048)).astype(dtype.numpy)
+    data, scales = (
+        random.integers(0, n, (2000, k), np.uint8) for n, k in ((256, 1024), (spread, 64))
+    )
+    w = cm.Quantized.from_parts("mxfp4", data, scales + 100)
+
+    found = cm.matmul(x, w.T, out_dtype=cm.f32, device=device)
+
+    testing.assert_matmul_close(found, x, w.dequantize(device=device).T)
+
+
 @pytest.mark.parametrize("size", [64, 96, 128, 256])
 @pytest.mark.parametrize(
     "options",

@@ -1,8 +1,11 @@
 """Every schedule through ptxas, which reports a serialised `wgmma` only as a warning."""
 
+import numpy as np
 import pytest
 
 import coopmat as cm
+from coopmat.ops.call import Setting
+from coopmat.ops.matmul import MatmulCall
 from coopmat.sdk import MatmulProblem
 from coopmat_cuda_ptx import ptxas
 from coopmat_cuda_ptx.hopper import check, patience, schedules
@@ -51,12 +54,18 @@ def test_attention_is_tuned():
     assert loop["HGMMA"] == 16 and sum(loop.values()) <= 500  # for 64 scores in each thread
 
 
-@pytest.mark.parametrize("kernel", ["products", "attention"])
+@pytest.mark.parametrize("kernel", ["products", "attention", "f32", "e4m3", "i8"])
 def test_the_check_of_a_first_use_assembles_with_no_endless_wait(kernel):
     a, c = (cm.TensorSpec((144, 144), cm.f16, strides) for strides in ((144, 1), (1, 144)))
     q, lengths = cm.TensorSpec((1, 2, 248, 64), cm.f16), cm.TensorSpec((1,), cm.i32)
     if kernel == "products":
         compiled = check.first_use.compile(a, a, c, c, a, warps=8, stages=2, target="sm_90a")
+    elif kernel != "attention":
+        x, w = (cm.TensorSpec((272, 272), getattr(cm, kernel), s) for s in ((272, 1), (1, 272)))
+        dtype = cm.tf32 if kernel == "f32" else x.dtype
+        compiled = check.first_use_of_type.compile(
+            x, w, a, dtype, warps=8, stages=2, target="sm_90a"
+        )
     else:
         schedule = cm.Schedule(cm.Shape(128, 128, 64), warps=8, stages=2, splits=1)
         compiled = cm.attention.compile(
@@ -107,6 +116,35 @@ def test_no_matmul_warns_or_spills(tile, kind):
     report = checked(cm.matmul.compile(a, b, target="sm_90a", **options))
 
     assert report.notes[0].startswith("{}x{}x".format(*tile))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dtype", "n", "k", "weights"),
+    [
+        (cm.e4m3, 4096, 4096, False),
+        (cm.i8, 4099, 4100, False),
+        (cm.f32, 4096, 4096, False),
+        (cm.bf16, 4001, 4112, True),
+        (cm.f16, 4096, 4096, True),
+    ],
+    ids=str,
+)
+def test_large_operands_that_wgmma_cannot_take_are_copied_without_a_spill(dtype, n, k, weights):
+    def stand_in(*form):
+        return cm.Array.of(cm.TensorSpec(*form))
+
+    b, target = cm.TensorSpec((k, n), dtype), cm.target("sm_90a")
+    if weights:
+        parts = (np.zeros((n, cm.cdiv(k, per)), np.uint8) for per in (2, 32))
+        b = cm.Quantized.from_parts("mxfp4", *parts).T
+    call = MatmulCall(cm.TensorSpec((2048, k), dtype), b, precision="tf32")
+    arrays = call.arrays | {"out": stand_in(*call.results(target)["out"])}
+
+    kernels = [x.variant.compiled for x in call.steps(arrays, Setting(target, 132, stand_in, None))]
+
+    checked(next(x for x in kernels if x.ir.name == "matmul"))
+    assert not [x for x in kernels if x.report.warnings or x.report.spills]
 
 
 @slow
