@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -153,15 +154,15 @@ e8m0 = DType("e8m0", "float", 8, "float8_e8m0fnu", 8, 0, "ones")
 UNSIGNED = {1: u8, 2: u16, 4: u32, 8: u64}
 
 _BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in BY_NAME.values() if dtype is not tf32}
+_name_of = functools.lru_cache(256)(operator.attrgetter("name"))  # NumPy works it out each time
 
 
 def as_dtype(dtype: Any) -> DType:
     """The type that `dtype` names: ours, NumPy's, ml_dtypes', torch's, or the name of one."""
     if isinstance(dtype, DType):
         return dtype
-    name = str(dtype).removeprefix("torch.")
-    if isinstance(dtype, type | np.dtype):
-        name = np.dtype(dtype).name
+    numpys = isinstance(dtype, type | np.dtype)
+    name = _name_of(np.dtype(dtype)) if numpys else str(dtype).removeprefix("torch.")
     found = BY_NAME.get(name) or _BY_NUMPY_NAME.get(name)
     if found is None:
         raise ArgumentError(

@@ -156,12 +156,13 @@ class AttentionCall(Call):
             arrays = {**arrays, "kv_lengths": Array.of(lengths.numpy().astype(np.int32))}
         return Plan(arrays, self.causal, float(self.scale), setting).steps()
 
-    def guard(self, writer: Writer) -> None:
+    def guard(self, writer: Writer) -> dict[str, Any]:
         if (lengths := self.arrays.get("kv_lengths")) is not None and lengths.on_host:
             position = _ARRAYS.index("kv_lengths")
             if Array.of(self.values[position]).dtype is not lengths.dtype:
                 raise Irregular
             writer.require(functools.partial(_within, self.arrays["k"].shape[2]), position)
+        return {}
 
 
 def _compile(

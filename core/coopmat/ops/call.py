@@ -81,8 +81,9 @@ class Call(abc.ABC):
         """Whether that input may be the very cells of `out`."""
         return False
 
-    def guard(self, writer: Writer) -> None:  # noqa: B027
-        """Adds the checks that keys do not cover."""
+    def guard(self, writer: Writer) -> dict[str, Any]:
+        """Adds the checks that keys do not cover, and gives stand-ins for the numbers that vary."""
+        return {}
 
     def setting(self, device: Device, stream: Any, schedule: Schedule | None) -> Setting:
         beside = list(self.arrays.values())
@@ -143,11 +144,14 @@ class Call(abc.ABC):
 
     def _script(self, writer: Writer, made: Mapping[str, Any], setting: Setting) -> Script:
         given = {name: writer.view(x, *self.places[name]) for name, x in self.arrays.items()}
-        self.guard(writer)
+        varying = self.guard(writer)
         new = {name: writer.result(made[name]) for name in made if name not in given}
         arrays = given | new
         stood_in = setting._replace(scratch=lambda *form: writer.scratch(setting.scratch(*form)))
-        steps = self.steps(arrays, stood_in)
+        steps = [
+            step._replace(given={name: varying.get(name, x) for name, x in step.given.items()})
+            for step in self.steps(arrays, stood_in)
+        ]
         if (place := self.function_at) is not None:
             for index, step in enumerate(steps):
                 roots = {i: place for i, x in enumerate(step.roots) if x is self.values[place]}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,13 +22,14 @@ from coopmat.ops.realign import realigned
 from coopmat.runtime.array import Array
 from coopmat.runtime.compiled import Compiled
 from coopmat.runtime.device import Device
-from coopmat.runtime.shortcuts.keys import COMPILE_TIME, OPTION, RUN_TIME
+from coopmat.runtime.shortcuts.keys import COMPILE_TIME, FACTOR, OPTION, RUN_TIME, is_fraction
 from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.runtime.shortcuts.writer import Writer
 from coopmat.runtime.step import Step
 
 Epilogue = Callable[..., Any]
 
-TABLES = *[RUN_TIME] * 4, COMPILE_TIME, *[OPTION] * 5
+TABLES = *[RUN_TIME] * 4, COMPILE_TIME, FACTOR, FACTOR, *[OPTION] * 3
 _shortcuts = Shortcuts(TABLES)
 
 
@@ -49,6 +52,7 @@ class MatmulCall(Call):
         if precision not in (None, "f32", "tf32"):
             raise ArgumentError(f"precision is 'f32' (the default) or 'tf32', not {precision!r}")
         self.values = a, b, c, out, epilogue, alpha, beta, out_dtype, precision
+        self._factors = {"alpha": alpha, "beta": beta}
         self.like = a.data if type(a) is Quantized else a
         places: dict[str, tuple[int, str | None]] = {"c": (2, None), "out": (3, None)}
         arrays, formats = {}, []
@@ -90,6 +94,16 @@ class MatmulCall(Call):
     def may_be_out(self, name: str) -> bool:
         # A cell of c is read just before the same cell of out is written.
         return name == "c" and self.arrays["c"].kind()[:3] == self.arrays["out"].kind()[:3]
+
+    def guard(self, writer: Writer) -> dict[str, Any]:
+        varying = {}
+        for name, place in (("alpha", 5), ("beta", 6)):
+            given, used = self._factors[name], getattr(self, name)
+            if is_fraction(given) and used == given:
+                varying[name] = writer.number(place)
+            elif is_fraction(given) and name == "alpha":  # it is times a weight's own factor
+                writer.require(functools.partial(operator.eq, given), place)
+        return varying
 
     def _types(self, target: Target) -> Types:
         whole = not (self.alpha or 0) % 1 and not (self.beta or 0) % 1

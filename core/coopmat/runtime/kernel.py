@@ -143,7 +143,7 @@ class Kernel:
         blocks = arguments.grid_of(grid, target)
         variant, captured = self.specialise(given, constants, target, warps, stages)
         roots = [self.kernel_function, *constants.values()]
-        return Step(variant, list(given.values()), captured, blocks, roots)
+        return Step(variant, given, captured, blocks, roots)
 
     def compile_time(self, positional: int, kwargs: dict[str, Any]) -> list[bool]:
         """For each argument of such a call, whether it is annotated as a constant or an option."""
@@ -250,10 +250,11 @@ def _script(
 ) -> Script:
     """`passed` names the writer's values. The other parameters have their defaults."""
     places = {name: place for place, name in enumerate(passed)}
-    stand_ins = [
-        (writer.array if type(x) is Array else writer.number)(places[name]) if name in places else x
+    stand_ins = given | {
+        name: (writer.array if type(x) is Array else writer.number)(places[name])
         for name, x in given.items()
-    ]
+        if name in places
+    }
     roots = dict(enumerate(map(places.get, constants), 1))
     if not is_library(step.roots[0].__module__):
         roots[0] = None

@@ -12,14 +12,14 @@ from coopmat.runtime.variant import Variant
 
 class Step(NamedTuple):
     variant: Variant
-    given: list[Any]  # the run-time arguments
+    given: dict[str, Any]  # the run-time arguments
     captured: list[Array]
     grid: Grid
     roots: list[Any]  # the function and its compile-time arguments, which the captures start from
 
     @property
     def arguments(self) -> list[Any]:
-        return self.given + self.captured
+        return [*self.given.values(), *self.captured]
 
     def run(self, device: Device, stream: Any) -> None:
         self.variant.run(device, self.arguments, self.grid, stream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -67,12 +67,13 @@ class Trial:
                     self._copies += [copy] if any(id(x) in written for x in group) else []
         self._steps = [
             step._replace(
-                given=self._on_copies(step.given), captured=self._on_copies(step.captured)
+                given=dict(zip(step.given, self._on_copies(step.given.values()))),
+                captured=self._on_copies(step.captured),
             )
             for step in steps
         ]
 
-    def _on_copies(self, arguments: Sequence[Any]) -> list[Any]:
+    def _on_copies(self, arguments: Iterable[Any]) -> list[Any]:
         return [self._moved.get(id(x), x) for x in arguments]
 
     def run(self) -> float:

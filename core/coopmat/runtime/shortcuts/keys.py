@@ -44,6 +44,15 @@ def number(item: Any) -> Any:
     return type(item), item or repr(item)
 
 
+def is_fraction(item: Any) -> bool:
+    """Such factors all act alike: none is 0 or 1, allows integers, or is out of range in f32."""
+    return type(item) is float and 0 < abs(item) % 1 < 1
+
+
+def _factor(item: float) -> Any:
+    return float if is_fraction(item) else number(item)
+
+
 def present(_: Any) -> str:
     return "present"
 
@@ -98,4 +107,5 @@ GUARDED: set[type] = set()  # those whose keys are only hints, as `Library.guard
 COMPILE_TIME = _ByRule(lambda kind: value if issubclass(kind, (*ATOMS, ModuleType)) else constant)
 EITHER = _Either()  # for a parameter without an annotation
 OPTION = _ByRule(_option)
+FACTOR = _ByRule(lambda kind: _factor if kind is float else _option(kind))
 PRESENT = _ByRule(lambda _: present)  # it matters only whether it is None

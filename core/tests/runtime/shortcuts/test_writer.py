@@ -152,6 +152,41 @@ def test_factors_are_not_taken_for_equal_ones_that_act_differently():
     assert (cm.matmul(a, a, alpha=3.0) == 6).all()
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim:generic"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_fractions_may_change_at_every_call(device, dtype, splits, long_ways):
+    a, b, c = whole((3, 128), 0, dtype), whole((128, 3), 1, dtype), whole((3, 3), 2, dtype)
+    schedule = cm.Schedule(cm.Shape(16, 16, 16), 1, splits=splits)
+    x, y, z = map(cm.device(device).array, (a, b, c))
+    warm(cm.matmul, x, y, c=z, alpha=0.5, beta=0.25, schedule=schedule)
+    long_ways.clear()
+
+    for alpha, beta in ((-1.75, 3.5), (1 + 2.0**-30, 0.125)):
+        result = cm.matmul(x, y, c=z, alpha=alpha, beta=beta, schedule=schedule)
+        assert np.array_equal(result.numpy(), dtype(alpha) * (a @ b) + dtype(beta) * c)
+
+    assert not long_ways
+
+
+def test_a_whole_or_huge_factor_is_not_taken_for_a_fraction():
+    a, nan = np.ones((2, 2), np.float32), np.full((2, 2), np.nan, np.float32)
+    warm(cm.matmul, a, a, c=nan, alpha=0.5, beta=0.5)
+
+    assert (cm.matmul(a, a, c=nan, alpha=0.5, beta=0.0) == 1).all()
+    with pytest.raises(cm.ArgumentError, match="out of the range"):
+        cm.matmul(a, a, c=nan, alpha=1e300, beta=0.5)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_a_new_fraction_is_used_with_quantised_weights(format):
+    x, w = whole((2, 64)), cm.quantize(whole((8, 64)), format)
+
+    half = warm(cm.matmul, x, w.T, alpha=0.5)
+
+    assert np.array_equal(cm.matmul(x, w.T, alpha=0.25) * 2, half)
+
+
 @settings(max_examples=200)
 @given(st.lists(st.integers(0, 400), min_size=4, max_size=4), st.booleans(), st.booleans())
 def test_out_may_overlap_any_input_anywhere(starts, backwards, c_is_out):
