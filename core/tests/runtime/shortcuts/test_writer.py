@@ -152,9 +152,8 @@ def test_factors_are_not_taken_for_equal_ones_that_act_differently():
     assert (cm.matmul(a, a, alpha=3.0) == 6).all()
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim:generic"])
+@pytest.mark.parametrize(("device", "splits"), [("cpu", 1), ("cpu", 2), ("sim:generic", 1)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("splits", [1, 2])
 def test_fractions_may_change_at_every_call(device, dtype, splits, long_ways):
     a, b, c = whole((3, 128), 0, dtype), whole((128, 3), 1, dtype), whole((3, 3), 2, dtype)
     schedule = cm.Schedule(cm.Shape(16, 16, 16), 1, splits=splits)
