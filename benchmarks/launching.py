@@ -1,4 +1,4 @@
-"""The host's time for a warm call with torch's CUDA tensors, and for `coopmat.torch` on the CPU.
+"""What a call costs beside its kernel: by each interface on the CPU, and with torch's CUDA tensors.
 
 Run it as `python -m benchmarks.launching`. Without a GPU, CPU tensors pose as a GPU's on the tests'
 stand-in driver, whose launch is made a native function that does nothing. The figures then have
@@ -11,17 +11,19 @@ import atexit
 import ctypes
 import functools
 import importlib
+import itertools
 import timeit
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 import coopmat as cm
 import coopmat.torch as cmt
 from coopmat.interop import torch as reading
 
-CALLS, ROUNDS = 1000, 30
+CALLS, ROUNDS = 200, 100
 IDLE = ["cuLaunchKernel", "cuLaunchKernelEx", "cuTensorMapEncodeTiled"]
 IDLE += ["cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"]
 
@@ -69,13 +71,39 @@ def gpu_calls(device: str, size: int) -> Calls:
     }
 
 
-def cpu_calls() -> Calls:
+def numpy_calls() -> Calls:
+    x, w, out = (np.ones(shape, np.float32) for shape in ((1, 32), (32, 16), (1, 16)))
+    bias, tuned, factors = (
+        np.ones(16, np.float32),
+        cm.autotune(cm.matmul, quiet=True),
+        itertools.count(0.5),
+    )
+    # More than a table of shortcuts holds, so that each is new whenever it comes.
+    views = itertools.cycle([np.ones((1, 32 + gap), np.float32)[:, :32] for gap in range(1, 5000)])
+
+    def biased(value: Any, row: Any, col: Any) -> Any:
+        return value + bias[col]
+
+    return {
+        "numpy.matmul": lambda: np.matmul(x, w),
+        "cm.matmul": lambda: cm.matmul(x, w),
+        "cm.matmul with out=": lambda: cm.matmul(x, w, out=out),
+        "cm.matmul with an epilogue": lambda: cm.matmul(x, w, epilogue=biased),
+        "cm.matmul with a new alpha": lambda: cm.matmul(x, w, alpha=next(factors)),
+        "cm.autotune(cm.matmul)": lambda: tuned(x, w),
+        "a kernel with three arrays": lambda: add.launch(x, w, out),
+        "cm.matmul with new strides": lambda: cm.matmul(next(views), w),
+    }
+
+
+def torch_calls() -> Calls:
     x, plain = torch.ones(1, 32), torch.nn.Linear(32, 16).requires_grad_(False)
     w, layer = torch.ones(32, 16), cmt.QuantizedLinear.from_linear(plain)
     parts = layer.weight_data, layer.weight_scales, layer.format
     operator = torch.ops.coopmat.matmul.default
     return {
         "torch.matmul": lambda: torch.matmul(x, w),
+        "cm.matmul": lambda: cm.matmul(x, w),
         "coopmat.torch.matmul": lambda: cmt.matmul(x, w),
         "the same through the dispatcher": lambda: operator(x, w, None, 1.0, 1.0, None, None),
         "torch.nn.Linear": lambda: plain(x),
@@ -94,7 +122,11 @@ def report(title: str, calls: Calls, settle: Callable[[], object] = tuple) -> No
 
 
 def main() -> None:
-    report("cpu, 1 x 32 x 16", cpu_calls())
+    calls = numpy_calls()
+    cold = dict([calls.popitem()])  # apart, as it makes the table forget the others
+    report("cpu, 1 x 32 x 16, NumPy's arrays", calls)
+    report("the same, for the first time", cold)
+    report("cpu, 1 x 32 x 16, torch's tensors", torch_calls())
     if torch.cuda.is_available():
         report(cm.device("cuda").description, gpu_calls("cuda", 64), torch.cuda.synchronize)
         return

@@ -12,7 +12,16 @@ import numpy as np
 
 import coopmat as cm
 from benchmarks.contenders import OURS
-from benchmarks.sweep.drawing import INTERFACES, Call, extent, given, noise, normal, tensor
+from benchmarks.sweep.drawing import (
+    INTERFACES,
+    OPERATORS,
+    Call,
+    extent,
+    given,
+    noise,
+    normal,
+    tensor,
+)
 from coopmat import testing
 
 _MOST_PRODUCTS, _MOST_CELLS = 10**9, 2 * 10**7
@@ -63,6 +72,8 @@ class Attending:
     def prepare(self, device: cm.Device) -> tuple[dict[str, Call], Callable[[Any], None]]:
         import torch
 
+        import coopmat.torch as cmt
+
         q = self._operand(self.heads, self.queries, 1)
         k, v = (self._operand(self.kv_heads, self.keys, seed) for seed in (2, 3))
         scores, causal = (self.queries, self.keys), self.extra == "causal"
@@ -71,11 +82,11 @@ class Attending:
             more["mask"] = noise(scores, np.array([True, True, False]), 4)
         elif self.extra == "bias":
             more["bias"] = normal(scores, self.dtype, 4)
+        function: Any = functools.partial(cm.attention, device=device)
         ours = functools.partial(
-            cm.attention,
+            cmt.attention if self.interface == OPERATORS else function,
             *(given(x, self.interface) for x in (q, k, v)),
             causal=causal,
-            device=device,
             **{name: given(x, self.interface) for name, x in more.items()},
         )
         theirs = functools.partial(
@@ -103,7 +114,7 @@ def draw_attending(draw: random.Random) -> Attending:
         queries = keys if extra == "causal" else queries
         kv_heads, size = extent(draw, 1, 16), draw.choice([64, 64, 128, extent(draw, 8, 256)])
         heads, dtype = kv_heads * draw.choice([1, 1, 3, 4]), draw.choice([cm.f32, cm.bf16, cm.f16])
-        how = extra, draw.random() < 0.3, draw.choice(INTERFACES)
+        how = extra, draw.random() < 0.3, draw.choice([*INTERFACES, OPERATORS])
         case = Attending(kind, dtype, batch, heads, kv_heads, queries, keys, size, *how)
         cells = 2 * batch * size * (heads * queries + kv_heads * keys)
         if case.scores * size <= _MOST_PRODUCTS and cells <= _MOST_CELLS:

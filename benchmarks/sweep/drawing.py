@@ -14,6 +14,7 @@ import coopmat as cm
 
 Call = Callable[[], Any]
 INTERFACES = ("numpy", "torch")
+OPERATORS = "coopmat.torch"  # one more, for the calls that it has
 
 
 class Drawn(Protocol):
@@ -60,4 +61,4 @@ def tensor(array: NDArray[Any]) -> Any:
 
 
 def given(array: NDArray[Any], interface: str) -> Any:
-    return tensor(array) if interface == "torch" else array
+    return array if interface == "numpy" else tensor(array)

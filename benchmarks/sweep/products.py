@@ -16,7 +16,16 @@ import coopmat as cm
 from benchmarks import timing
 from benchmarks.contenders import OURS
 from benchmarks.sweep import quantizing
-from benchmarks.sweep.drawing import INTERFACES, Call, extent, given, laid_out, noise, tensor
+from benchmarks.sweep.drawing import (
+    INTERFACES,
+    OPERATORS,
+    Call,
+    extent,
+    given,
+    laid_out,
+    noise,
+    tensor,
+)
 from coopmat import testing
 
 _TYPES = {cm.f32: 8, cm.bf16: 5, cm.f16: 2, cm.f64: 2, cm.i8: 2, cm.i32: 0.5, cm.e4m3: 0.5}
@@ -108,6 +117,9 @@ def draw_product(draw: random.Random) -> Product:
         if extra in quantizing.FORMATS:
             dtype, layouts = draw.choice([cm.f32, cm.bf16]), ("", ".T")
     how = draw.choice(INTERFACES), draw.random() < 0.5
+    is_layer = extra in quantizing.FORMATS and batch == 1 and (n > 1 or kind != "vector")
+    if (extra in ("", "c") or is_layer) and draw.random() < 0.2:
+        how = OPERATORS, True
     return Product(kind, dtype, batch, m, n, k, layouts, extra, *how)
 
 
@@ -151,6 +163,13 @@ def _ours(arrays: _Arrays, device: cm.Device) -> Call:
     added: Any = None if arrays.added is None else given(arrays.added, case.interface)
     if case.extra in quantizing.FORMATS:
         b = cm.quantize(b.mT, case.extra).mT
+    if case.interface == OPERATORS:
+        import coopmat.torch as cmt
+
+        if case.extra in quantizing.FORMATS:
+            parts = b.data, b.scales, b.format
+            return functools.partial(cmt.quantized_matmul, a, *parts, global_scale=b.global_scale)
+        return functools.partial(cmt.matmul, a, b, **({} if added is None else {"c": added}))
 
     def bias_and_clamp(x: Any, row: Any, col: Any) -> Any:
         return cm.maximum(x + added[col], 0)
