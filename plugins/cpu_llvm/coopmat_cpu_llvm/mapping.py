@@ -33,7 +33,7 @@ def apply(b: Lowering, to: ir.Window, sources: Sequence[ir.Window], function: Fu
         row, col = (b.assume(b.expr(b.value(b.index)), 0) for _ in range(2))
         result = cell(row, col)
     trace, down = _Trace(b, body, col.operand), _Trace(b, body, row.operand)
-    done = b.expr(0)
+    is_dense, done, whole = to.strides[1].constant == 1, b.expr(0), b.max(cols, 0) & -width
 
     def in_vectors(first: ir.Expr, end: ir.Expr, count: ir.Expr | None) -> None:
         with b.loop(0, b.select(first < end, done, 0)) as at:
@@ -41,21 +41,28 @@ def apply(b: Lowering, to: ir.Window, sources: Sequence[ir.Window], function: Fu
             with b.loop(first, end, width) if count is None else nullcontext(first) as start:
                 values = trace.vectors(steady, start, width, count)
                 cells = b.expr(values.get(result.operand, result), width=width)
-                b.store(to.memory, to.at(at, start), cells, count=count)
+                if is_dense:
+                    b.store(to.memory, to.at(at, start), cells, count=count)
+                else:
+                    cells = cells.to(to.memory.dtype)
+                    for lane in range(width):
+                        b.store(to.memory, to.at(at, start + lane), cells[lane])
 
     def is_inside(at: ir.Expr) -> ir.Expr:
         steady = trace.steady({row.operand: at})
         return trace.loads_inside(steady, b.expr(0)) & trace.loads_inside(steady, cols - 1)
 
-    if to.strides[1].constant == 1 and to.memory.dtype is not cm.boolean and trace.is_regular:
+    if to.memory.dtype is not cm.boolean and trace.is_regular:
         done = _leading(b, rows, is_inside, down.has_spans) if trace.guards else rows
-        whole = b.max(cols, 0) & -width
         if whole.constant != 0:
             in_vectors(b.expr(0), whole, None)
-        if (cols - whole).constant != 0:
+        if is_dense and (cols - whole).constant != 0:
             in_vectors(whole, cols, cols - whole)
-    if done is not rows:
-        with b.loop(done, rows) as i, b.loop(0, cols) as j:
+    if not (is_dense and done is rows):
+        with (
+            b.loop(done if is_dense else 0, rows) as i,
+            b.loop(0 if is_dense else b.select(i < done, whole, 0), cols) as j,
+        ):
             b.store(to.memory, to.at(i, j), cell(i, j))
 
 

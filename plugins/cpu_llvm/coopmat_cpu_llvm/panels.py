@@ -23,7 +23,7 @@ from coopmat_cpu_llvm.packing import CACHE_LINE, Operand
 from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
-NARROW, SHORT = 128, 144  # the most columns, and rows, of such a tile
+TINY, NARROW, SHORT = 16, 128, 144  # the most columns, columns and rows of such a tile
 FLAT, SHALLOW = 64, 32  # the most words
 _CACHED_SUMS = 140_000  # a tile of more cells does not stay in the second-level cache
 STREAMS, _AHEAD = 8, 256  # rows of B that one row of A reads side by side, and cells to fetch ahead
@@ -36,6 +36,8 @@ _HEIGHTS: dict[int, dict[int, tuple[int, ...]]] = {
     16: {2: (6, 4), 1: (8, 4)},
 }
 
+Totals = list[list[ir.Variable]]  # for each row, its vectors of sums
+
 
 class Panels:
     def __init__(self, b: Lowering, lhs: Operand, rhs: Operand, sums: Sums, tile: cm.Shape) -> None:
@@ -47,9 +49,10 @@ class Panels:
         self.cols = self.vectors * unit.width
         self.most_words = unit.padded_words(tile.k)
         self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
-        single, few = unit.group == 1, tile.m <= FEW_ROWS
+        self.is_tiny = tile.m <= FEW_ROWS and tile.n <= TINY
+        single, few = unit.group == 1, tile.m <= 2 * FEW_ROWS
         if single:
-            in_place = self.narrow or tile.m <= 2 * FEW_ROWS or lhs.runs_along_k
+            in_place = self.narrow or few or lhs.runs_along_k
         else:  # a row may end inside a word, which takes a mask
             in_place = lhs.runs_along_k and unit.processor.has_avx512 and not unit.biased
         self.packs_a = not (lhs.is_ready and in_place)
@@ -220,14 +223,14 @@ class Panels:
             for _ in rows
         ]
 
-        def step(word: ir.Expr, masked: bool, ragged: bool = False) -> None:
+        def step(word: ir.Expr, masked: bool, ragged: bool = False, into: Totals = sums) -> None:
             ys = [vector(word, col, masked) for col in starts]
-            for row, totals in zip(rows, sums):
+            for row, totals in zip(rows, into):
                 x = of_a(row, word, ragged)
                 for total, y in zip(totals, ys):
                     unit.add(b, total, x, y)
 
-        whole = b.expr(0)
+        whole, words = b.expr(0), self.words if self.packs_a else depth // unit.group
         if self.shallow and self.tile.m == 1 and vectors == self.vectors:
             # With a load of its own for each row of B, the processor sees which way each goes.
             whole = b.select(left + self.cols <= self.sums.cols, self.words & -STREAMS, 0)
@@ -236,7 +239,16 @@ class Panels:
                     step(first + stream, masked=False)
                     if self.tile.k == STREAMS:
                         self._fetch_along(left, first + stream)
-        words = self.words if self.packs_a else depth // unit.group
+        elif vectors == 1 and self.is_tiny and not self.sums.exact:
+            # So few sums would each wait for their last step, unless they are kept in parts.
+            more = range(1 if len(rows) > 2 else 3)
+            parts = [sums, *([[unit.new_sum(b)] for _ in rows] for _ in more)]
+            whole = words & -len(parts)
+            with b.loop(0, whole, len(parts)) as first:
+                for i, part in enumerate(parts):
+                    step(first + i, masked=True, into=part)
+            for (total,), *others in zip(*parts):
+                b.write(total, sum((b.read(other) for (other,) in others), b.read(total)))
         with b.loop(whole, words) as word:
             step(word, masked=True)
         if not self.packs_a and unit.group > 1:

@@ -11,7 +11,7 @@ import coopmat as cm
 from coopmat.sdk import AttentionProblem, MatmulProblem, Schedule
 from coopmat_cpu_llvm import dots
 from coopmat_cpu_llvm.packing import FAR
-from coopmat_cpu_llvm.panels import FLAT, NARROW, SHALLOW, SHORT, STREAMS
+from coopmat_cpu_llvm.panels import FLAT, NARROW, SHALLOW, SHORT, STREAMS, TINY
 from coopmat_cpu_llvm.processors import Processor
 from coopmat_cpu_llvm.tiles import THIN
 from coopmat_cpu_llvm.unit import FEW_ROWS
@@ -21,6 +21,7 @@ from coopmat_cpu_llvm.unit import FEW_ROWS
 _READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 20_000
 _BLOCKS_FOR_A_THREAD, _MOST_SPLITS = 16, 32
 _QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
+_LONG = 256  # words, which repay a kernel for a single vector of columns
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
 _SECOND_LEVEL = 1 << 20  # and that fit in that level of it
 
@@ -33,13 +34,13 @@ def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) ->
     by_rows, by_columns = 0 < a_stride < max(m, 2), 0 < b_stride < max(n, 2)
     # With very few columns, the product runs as its transpose.
     if n <= THIN and m > 2 * n and words >= (4 if by_rows or group > 1 else 1) * n:
-        tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, by_rows, THIN)
+        tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, by_rows, THIN, width)
         if tile.m <= THIN:
             return _shared_out(problem, cm.Shape(tile.n, tile.m, tile.k), words, width)
-    return _shared_out(problem, _tile(problem, group, by_columns, FEW_ROWS), words, width)
+    return _shared_out(problem, _tile(problem, group, by_columns, FEW_ROWS, width), words, width)
 
 
-def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int) -> cm.Shape:
+def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int, width: int) -> cm.Shape:
     """Up to `few` rows get a tile of their own height."""
     m, n, k, words = problem.m, problem.n, problem.k, cm.cdiv(problem.k, group)
     rows = 1 if m == 1 else FEW_ROWS if m <= FEW_ROWS else THIN
@@ -53,6 +54,8 @@ def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int) -> cm.
             return cm.Shape(rows, 4096, 16 * kibibyte)
         if m <= dots.MOST_ROWS and words >= 6 * m:  # else turning B costs less than joining lanes
             return cm.Shape(rows if m <= few else dots.MOST_ROWS, 4096, dots.DEEP * group)
+    elif m <= FEW_ROWS and n <= width and words >= _LONG:
+        return cm.Shape(rows, TINY, 4 * kibibyte)
     elif m <= few:
         return cm.Shape(rows, 4096, kibibyte if n <= NARROW or is_near else shallow)
     if n <= NARROW or (is_near and m <= 32 and not by_columns):

@@ -25,14 +25,14 @@ def look_up(x: cm.Tensor, table: cm.Tensor, out: cm.Tensor, at: int, index: cm.C
     cm.store(out, cells, lambda cell, row, col: cell + table[index(row, col, at)] + col)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, bool])
+@pytest.mark.parametrize(("dtype", "order"), [(np.float32, "C"), (bool, "C"), (np.float32, "F")])
 @pytest.mark.parametrize("name", INDICES)
-def test_a_load_reads_its_own_cell_or_zero_past_the_ends(name, dtype):
+def test_a_load_reads_its_own_cell_or_zero_past_the_ends(name, dtype, order):
     x = np.arange(ROWS * COLS, dtype=np.float32).reshape(ROWS, COLS)
     table = (np.arange(1, 100) % 7).astype(dtype)[20:60]
 
     for at in (0, 1, 2, 3, 16, 17, 38, 45):
-        out = np.zeros_like(x)
+        out = np.zeros_like(x, order=order)
         look_up.launch(x, table, out, at, INDICES[name], warps=1, device="cpu")
 
         for row, col in np.ndindex(x.shape):

@@ -29,6 +29,7 @@ WAYS = {
     "a few rows": ("CC", [(2, 299, 1101), (3, 4200, 33), (4, 17, 3)]),
     "a vector times rows": ("CC", [(1, 4200, 75), (1, 70, 9)]),
     "a vector times many rows": ("CC", [(1, 4200, 301), (1, 257, 4101)]),
+    "a few rows and columns": ("CC", [(m, 7, k) for m in (3, 2, 1) for k in (1027, 2050, 4105)]),
     "a vector": ("CF", [(1, 299, 4201), (1, 2, 17)]),
     "a few columns": ("CC", [(299, 3, 1101), (299, 7, 4201)]),
     "a few columns, turned": ("FC", [(299, 3, 1101), (4200, 7, 33)]),
