@@ -39,7 +39,8 @@ class Dots:
         self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
         self.packs_a = not (tile.m == 1 and lhs.is_ready and lhs.runs_along_k and not unit.biased)
         # Several bands would each convert or gather it again.
-        self.packs_b = not (rhs.is_ready and rhs.runs_along_k) and tile.m > self.heights[0]
+        most = self.heights[0] if rhs.runs_along_k else 1  # and a gather is long to repeat
+        self.packs_b = not (rhs.is_ready and rhs.runs_along_k) and tile.m > most
         # The words of one trip. Short runs of scaled cells would be mostly addressing.
         self.trip = unit.width
         if rhs.scales and not self.packs_b:

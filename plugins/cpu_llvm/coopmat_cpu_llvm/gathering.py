@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import coopmat as cm
 from coopmat import ir
 from coopmat.sdk import UNSIGNED, Lowering
@@ -22,6 +24,8 @@ def gathered(
     fill: int = 0,
 ) -> ir.Expr:
     """As `b.load`, with a stride. Without a `count` there is no mask."""
+    # This changes nothing, but keeps LLVM from giving each cell a counter in the loops around it.
+    start = b.min(start, 1 << 62)
     bits = UNSIGNED[memory.dtype.itemsize]  # a select would convert narrow floats, there and back
     cells, filler = b.variable("gathered", bits, length), b.expr(fill, memory.dtype).bitcast(bits)
     lanes = b.pick([b.expr(i, cm.i32) for i in range(length)])
@@ -40,7 +44,7 @@ def gathered(
 
     def by_picking() -> None:
         parts = [
-            _picked(b, memory, start + i * stride, stride, b.min(real - i, _LANES))
+            _picked(b, memory, start + i * stride, stride, b.min(real - i, _LANES), count is None)
             for i in range(0, length, _LANES)
         ]
         found = b.pick(parts, range(length))
@@ -49,7 +53,11 @@ def gathered(
     # Picking reads the gaps too, which in shared memory may never have been written.
     can_pick = "masked_access" in b.target.features and memory.space == "global"
     is_narrow = _bits(memory) <= (_BITS // 2 if count is None else _BITS)
-    is_near = (stride >= 0) & (stride <= _NEAR // _bits(memory)) & (real > _MANY)
+    is_near = (
+        (stride >= 0)
+        & (stride <= (_BITS if count is None else _NEAR) // _bits(memory))
+        & (real > _MANY)
+    )
     b.branch(is_near & (can_pick and is_narrow), by_picking, by_loads)
     return b.read(cells).bitcast(memory.dtype)
 
@@ -59,7 +67,12 @@ def _bits(memory: ir.Memory) -> int:
 
 
 def _picked(
-    b: Lowering, memory: ir.Memory, start: ir.Expr, stride: ir.Expr, count: ir.Expr
+    b: Lowering,
+    memory: ir.Memory,
+    start: ir.Expr,
+    stride: ir.Expr,
+    count: ir.Expr,
+    is_one_run: bool,
 ) -> ir.Expr:
     """Loads all memory from the first cell to the last. A lane takes the word that has its cell.
 
@@ -72,7 +85,7 @@ def _picked(
     span = b.select(count > 0, ((count - 1) * stride * bits + lead) // raw_bits + 1, 0)
     found, width = b.variable("picked", cm.f32, _LANES), _LANES * _BITS // raw_bits
     b.write(found, 0)
-    with b.loop(0, span, width) as at:
+    with nullcontext(b.expr(0)) if is_one_run else b.loop(0, span, width) as at:
         run = b.load(raw, first + at, width, count=span - at).bitcast(cm.f32)
         taken = intrinsics.look_up(b, run, places // _BITS)
         b.write(found, b.select(places >= (at * raw_bits).to(cm.u32), taken, b.read(found)))

@@ -19,7 +19,7 @@ def spread(array, step):
 def test_every_stride_gives_its_own_cells(dtype):
     for k in (6, 7, 17, 63, 131):
         a, b, _ = testing.exact_inputs(1, 23, k, dtype)
-        for step in (2, 3, 4, 5, 8, 9, 15, 17):
+        for step in (2, 3, 4, 5, 8, 9, 16, 17):
             testing.assert_matmul_equal(cm.matmul(a, spread(b.T, step).T, device="cpu"), a, b)
 
 
@@ -28,7 +28,7 @@ def test_every_stride_gives_its_own_cells(dtype):
 def test_short_lines_of_scaled_cells_are_picked_with_their_scales(name, device):
     rng = np.random.default_rng(0)
     x = rng.integers(-3, 4, (5, 3)).astype(np.float32)
-    for pitch in (3, 5, 16, 17):  # bytes from one line of cells to the next, and of scales
+    for pitch in (3, 4, 5, 16, 17):  # bytes from one line of cells to the next, and of scales
         data = rng.integers(0x30, 0x48, (41, pitch), np.uint8)[:, : 2 if name == "nvfp4" else 3]
         one = 0x38 if name == "nvfp4" else 127
         scales = (one + rng.integers(0, 3, (41, pitch), np.uint8))[:, :1]
