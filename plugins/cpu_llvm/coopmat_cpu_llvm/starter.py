@@ -14,28 +14,28 @@ from coopmat_cpu_llvm import machine, processors, workers
 
 FIELDS = ("run", "scratch_bytes", "blocks", "chunk", "helpers")
 
-# A caller has a seat too, for its scratch memory. The GIL guards the list of those not in use.
+_SEATS = 1024  # more callers than that take turns
+
+# A caller has a seat too, for its scratch memory: the first that is free. It relies on no GIL.
 _TEXT = f"""
-@spare = internal global ptr null
+@callers = internal global [{_SEATS} x %Seat] zeroinitializer
 
 define internal ptr @start(ptr %kept, ptr %words, ptr %stream) {{
 entry:
 {launcher.fields_text(FIELDS)}
   %share = alloca %Share, align 64
   %job = getelementptr i64, ptr %words, i64 {len(FIELDS)}
-  %used = load ptr, ptr @spare
-  %none = icmp eq ptr %used, null
-  br i1 %none, label %make_seat, label %take_seat
-make_seat:
-  %made = call ptr @calloc(i64 1, i64 64)
-  %unmade = icmp eq ptr %made, null
-  br i1 %unmade, label %no_memory, label %seated
-take_seat:
-  %rest = load ptr, ptr %used
-  store ptr %rest, ptr @spare
-  br label %seated
+  %python = call ptr @PyEval_SaveThread()
+  br label %find_seat
+find_seat:
+  %turn = phi i64 [0, %entry], [%next_turn, %find_seat]
+  %next_turn = add i64 %turn, 1
+  %number = urem i64 %turn, {_SEATS}
+  %seat = getelementptr %Seat, ptr @callers, i64 %number
+  %was = atomicrmw xchg ptr %seat, i64 1 acquire
+  %free = icmp eq i64 %was, 0
+  br i1 %free, label %seated, label %find_seat
 seated:
-  %seat = phi ptr [%made, %make_seat], [%used, %take_seat]
   %scratch = call ptr @reserve(ptr %seat, i64 %scratch_bytes)
   %no_room = icmp eq ptr %scratch, null
   br i1 %no_room, label %leave, label %work
@@ -47,14 +47,11 @@ work:
   %s4 = insertvalue %Share %s3, i64 %blocks, 4
   %s5 = insertvalue %Share %s4, i64 %chunk, 5
   store %Share %s5, ptr %share
-  %python = call ptr @PyEval_SaveThread()
   call void @run_all(ptr %share, ptr %scratch, i64 %helpers)
-  call void @PyEval_RestoreThread(ptr %python)
   br label %leave
 leave:
-  %others = load ptr, ptr @spare
-  store ptr %others, ptr %seat
-  store ptr %seat, ptr @spare
+  store atomic i64 0, ptr %seat release, align 8
+  call void @PyEval_RestoreThread(ptr %python)
   br i1 %no_room, label %no_memory, label %ran
 ran:
   %message = load ptr, ptr %job
@@ -72,7 +69,6 @@ no_memory:
   ret ptr null
 }}
 
-declare ptr @calloc(i64, i64)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyBool_FromLong(i64)
