@@ -77,6 +77,9 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.kernel_function.__name__}>"
 
+    def __deepcopy__(self, _: Any) -> Kernel:
+        return self  # as for a function: loaded code cannot be copied
+
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self.kernel_function.__name__
         raise KernelError(f"{name} is a kernel", hint=f"Run it with {name}.launch(..., grid=1).")
@@ -151,7 +154,8 @@ class Kernel:
         return [self._annotations.get(name, "Const") == "Const" for name in names]
 
     def _names(self, positional: int, kwargs: dict[str, Any]) -> list[str]:
-        return [*list(self._annotations)[:positional], *kwargs]
+        """One for each argument, even if there are too many."""
+        return [*[*self._annotations, *[""] * positional][:positional], *kwargs]
 
     def compile(
         self,

@@ -59,6 +59,9 @@ class Tuner:
         self._choices: dict[Hashable, Any] = {}
         self._shortcuts: dict[Hashable, Shortcuts] = {}  # for each way to pass the arguments
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shortcuts": {}}  # they hold addresses
+
     def recall(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], device: Any) -> Any:
         """What `choose` gave for such a call, if that comes often. Else None."""
         shortcuts = self._shortcuts.get((len(args), *kwargs))

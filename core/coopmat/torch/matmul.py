@@ -15,6 +15,7 @@ from coopmat.ops.matmul import TABLES, MatmulCall
 from coopmat.ops.matmul import matmul as _matmul
 from coopmat.ops.matmul_types import matmul_types
 from coopmat.runtime.shortcuts.table import Shortcuts
+from coopmat.runtime.shortcuts.writer import Writer
 from coopmat.torch.operators import define, may_repeat, require_one_device, unobserved
 
 _shortcuts = Shortcuts(TABLES)
@@ -39,8 +40,16 @@ def matmul(
             return result
     if not unobserved(a, b, c):
         return _operator(a, b, c, alpha, beta, out_dtype, precision)
-    call = MatmulCall(a, b, c, alpha, beta, None, out_dtype, precision)
+    call = _Call(a, b, c, alpha, beta, None, out_dtype, precision)
     return call.run(None, None, None, _shortcuts)
+
+
+class _Call(MatmulCall):
+    def guard(self, writer: Writer) -> dict[str, Any]:
+        place = self.places["c"][0]
+        if self.values[place] is not None and "c" not in self.arrays:
+            writer.require(unobserved, place)  # with beta=0 it is not read, but gets a gradient
+        return super().guard(writer)
 
 
 def _run(a: Any, b: Any, c: Any, alpha: float, beta: float, out_dtype: Any, precision: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ NATIVE_AFTER = 64
 
 _MOST_KEYS = 4096
 _MOST_FOR_A_KEY = 8  # they differ in their guards
+_PAUSE = 256  # calls without a try, after one that failed or found that many
 
 # Loops over the values would take as long again.
 _SOURCE = """
@@ -57,7 +59,7 @@ class Shortcuts:
     def __init__(self, tables: Sequence[keys.Table]) -> None:
         self._tables = (*tables, keys.OPTION, keys.PRESENT)
         self._known: dict[Hashable, Sequence[_Shortcut]] = {}
-        self._closed: set[Hashable] = set()  # keys that get no more
+        self._pauses: dict[Hashable, int] = {}
         self._tree: Tree | None = None
         functions = _factory(len(self._tables))(self._known.get, self._promote, *self._tables)
         self._key_of, self._in_python = functions
@@ -67,9 +69,11 @@ class Shortcuts:
         """Only when a key comes again, as many never do."""
         try:
             key = self._key_of(*values)
-            if key in self._closed:
-                return
+            pause = self._pauses.get(key)
         except keys.UNKNOWN:
+            return
+        if pause:
+            self._pauses[key] = pause - 1
             return
         if (earlier := self._known.get(key)) is None:
             if len(self._known) >= _MOST_KEYS:
@@ -77,15 +81,15 @@ class Shortcuts:
             self._known[key] = ()
             return
         try:
-            self._known[key] = _Shortcut(write()), *earlier
+            self._known[key] = _Shortcut(write()), *earlier[: _MOST_FOR_A_KEY - 1]
         except Irregular:
-            self._closed.add(key)
+            self._pauses[key] = _PAUSE
         if len(earlier) + 1 >= _MOST_FOR_A_KEY:
-            self._closed.add(key)
+            self._pauses[key] = _PAUSE
 
     def forget(self) -> None:
         self._known.clear()
-        self._closed.clear()
+        self._pauses.clear()
         self._tree, self.run = None, self._in_python
 
     def _promote(self, shortcut: _Shortcut, key: tuple[Any, ...], values: Sequence[Any]) -> None:
@@ -96,8 +100,9 @@ class Shortcuts:
         tree = self._tree
         if tree is None or tree.is_full:
             tree = self._tree = Tree(self._tables, self._in_python)
-        if tree.add(values, key, shortcut.script):
-            self.run = tree.run
+        with contextlib.suppress(TypeError):  # the tree cannot hold a constant that has no hash
+            if tree.add(values, key, shortcut.script):
+                self.run = tree.run
 
 
 @functools.cache

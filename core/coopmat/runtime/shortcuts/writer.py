@@ -64,7 +64,7 @@ class Writer:
         self._names = [f"x{i}" for i in range(len(values))]
         self._stream = self._names[-1]
         self._guards: list[Line] = []
-        self._placed: list[Line] = []  # the last guards, which are on addresses
+        self._placed: list[Line] = []  # the last guards, on addresses and contents
         self._work: list[Line] = []
         self._theirs: dict[str, Library] = {}  # of the arrays that other libraries' guards check
         self._arrays: list[Array] = []
@@ -115,7 +115,8 @@ class Writer:
         return self._stand_in(specimen, name, self._work)
 
     def require(self, test: Callable[[Any], bool], position: int) -> None:
-        self._guards.append(Require(test, [self._names[position]], True))
+        """`test` sees an array only once that is known to be of the same kind and device."""
+        self._placed.append(Require(test, [self._names[position]], True))
 
     def require_apart(self, out: Array, other: Array, *, or_same: bool = False) -> None:
         if out.owner.is_new or out.on_host is not other.on_host:

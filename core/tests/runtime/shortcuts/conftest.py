@@ -13,6 +13,8 @@ def way(request, monkeypatch):
     monkeypatch.setattr(table, "NATIVE_AFTER", 1)
     if request.param == "python":
         monkeypatch.setattr(player, "address", None)
+    elif not getattr(sys, "_is_gil_enabled", lambda: True)():
+        pytest.skip("the native stage needs the GIL")
     for name in ("matmul", "attention"):
         importlib.import_module(f"coopmat.ops.{name}")._shortcuts.forget()
     return request.param

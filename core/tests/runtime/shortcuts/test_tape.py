@@ -121,3 +121,26 @@ def test_a_scale_that_changes_in_place_is_noticed(torch):
 
     after = cmt.quantized_matmul(x, w.data, w.scales, "nvfp4", global_scale=scale)
     assert torch.equal(after, 2 * before)
+
+
+def test_an_addend_that_is_not_read_still_gets_its_gradient(torch):
+    import coopmat.torch as cmt
+
+    a, c = whole(torch, 4, 4), whole(torch, 4, 4)
+    warm(cmt.matmul, a, a, c=c, beta=0)
+
+    cmt.matmul(a, a, c=c.requires_grad_(), beta=0).sum().backward()
+
+    assert torch.equal(c.grad, torch.zeros(4, 4))
+
+
+def test_lengths_on_another_device_are_not_read_by_the_hosts_shortcut(torch, monkeypatch):
+    """To read a GPU's would wait for it, and spoil a graph that is being captured."""
+    q, lengths, read = whole(torch, 1, 1, 2, 16), torch.tensor([2]), []
+    warm(cm.attention, q, q, q, kv_lengths=lengths)
+    monkeypatch.setattr(torch.Tensor, "tolist", read.append)
+
+    with pytest.raises(cm.ArgumentError, match="meta"):
+        cm.attention(q, q, q, kv_lengths=lengths.to("meta"))
+
+    assert not read
