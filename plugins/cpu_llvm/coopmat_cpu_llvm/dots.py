@@ -18,7 +18,7 @@ from coopmat_cpu_llvm.sums import Sums
 from coopmat_cpu_llvm.unit import BIAS, FEW_ROWS, in_bands
 
 MOST_ROWS, DEEP = 64, 1024  # more than a few rows take a tile of that many words
-_TRIP_CELLS = 64
+FEW_COLS, _TRIP_CELLS = 16, 64
 _LONG = 4096  # bytes
 
 
@@ -37,7 +37,9 @@ class Dots:
         unit = self.unit = lhs.unit
         self.cols = min(4, unit.width)
         self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
-        self.packs_a = not (tile.m == 1 and lhs.is_ready and lhs.runs_along_k and not unit.biased)
+        # A copy of A is aligned, which repays it only if there are rows and columns enough.
+        is_small = tile.m == 1 or tile.n <= FEW_COLS
+        self.packs_a = not (is_small and lhs.is_ready and lhs.runs_along_k and not unit.biased)
         # Several bands would each convert or gather it again.
         most = self.heights[0] if rhs.runs_along_k else 1  # and a gather is long to repeat
         self.packs_b = not (rhs.is_ready and rhs.runs_along_k) and tile.m > most
@@ -63,6 +65,8 @@ class Dots:
             whole = self.words + (unit.width - 1)  # what is packed is padded with zeros
             if not self.packs_b:
                 whole = self.rhs.whole(b, sums.cols)
+            elif not self.packs_a:
+                whole = self.lhs.whole(b, sums.rows)
             whole, zero = whole & -self.trip, b.expr(0)
             to = sums.begin(b, zero, zero).cut(sums.rows, sums.cols)
             with b.loop(0, b.select(sums.rows > 0, sums.cols, 0), self.cols) as left:
@@ -75,7 +79,7 @@ class Dots:
     def _pack(self, operand: Operand, to: ir.Window, biased: bool) -> None:
         def put(line: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
             self.b.store(to.memory, to.at(line, word), vector ^ BIAS if biased else vector)
-            if to is not self.packed_a:
+            if operand is not self.lhs:
                 operand.fetch_at(self.b, line + 2 * self.cols, word * self.unit.group)
 
         operand.pack(self.b, True, put)
@@ -113,7 +117,7 @@ class Dots:
                 self.rhs.fetch_at(b, col + ahead, word * unit.group)
             for first in range(0, self.trip, width):
                 step(word + first, True)
-        if not self.packs_b:
+        if not (self.packs_a and self.packs_b):
             with b.loop(whole, self.words, width) as word:
                 step(word, False)
 

@@ -182,8 +182,10 @@ class Operand:
             return
         # Turning a whole square takes as long as gathering a few cells for each of its rows.
         width, (lines, depth) = self.unit.width, self.view.shape
+        each = 12 if self.scales else 3  # starting a gather takes as long as that many more
         b.branch(
-            b.min(lines, width) * b.min(depth, width * self.unit.group) <= 3 * width,
+            (b.min(lines, width) + each) * b.min(depth, width * self.unit.group)
+            <= 3 * (width + each),
             lambda: self._pack(b, along_k, along_k, put, all_ragged=True),
             lambda: self._pack(b, not along_k, along_k, put),
         )

@@ -50,10 +50,11 @@ def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int, width:
     if m == 1 and k * n * problem.b.itemsize > _SECOND_LEVEL:
         shallow = STREAMS
     if by_columns:
+        cols = dots.FEW_COLS if m > 1 and n < dots.FEW_COLS else 4096
         if m <= FEW_ROWS and words >= 2 * m:
-            return cm.Shape(rows, 4096, 16 * kibibyte)
+            return cm.Shape(rows, cols, 16 * kibibyte)
         if m <= dots.MOST_ROWS and words >= 6 * m:  # else turning B costs less than joining lanes
-            return cm.Shape(rows if m <= few else dots.MOST_ROWS, 4096, dots.DEEP * group)
+            return cm.Shape(rows if m <= few else dots.MOST_ROWS, cols, dots.DEEP * group)
     elif m <= FEW_ROWS and n <= width and words >= _LONG:
         return cm.Shape(rows, TINY, 4 * kibibyte)
     elif m <= few:

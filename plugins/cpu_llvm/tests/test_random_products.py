@@ -99,7 +99,7 @@ def operand(draw, shape, kind, layout):
 
 def tiles_of(acc, group):
     """Each tile that the schedule has for those sums."""
-    sizes, found = (1, 3, 7, 20, 30, 60, 140, 1000, 100_000), set()
+    sizes, found = (1, 3, 7, 12, 20, 30, 60, 140, 1000, 100_000), set()
     for m, n, k, *strides in itertools.product(sizes, sizes, sizes, (0, 1), (0, 1)):
         problem = MatmulProblem(1, m, n, k, acc, acc, (acc, acc), acc, True, 1, tuple(strides))
         found.add(schedules.matmul_schedule(problem, group, processors.host()).tile)
