@@ -138,9 +138,55 @@ def test_lengths_on_another_device_are_not_read_by_the_hosts_shortcut(torch, mon
     """To read a GPU's would wait for it, and spoil a graph that is being captured."""
     q, lengths, read = whole(torch, 1, 1, 2, 16), torch.tensor([2]), []
     warm(cm.attention, q, q, q, kv_lengths=lengths)
-    monkeypatch.setattr(torch.Tensor, "tolist", read.append)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: read.append(tensor.device))
 
     with pytest.raises(cm.ArgumentError, match="meta"):
         cm.attention(q, q, q, kv_lengths=lengths.to("meta"))
 
     assert not read
+
+
+def test_a_kernel_for_aligned_tensors_is_given_no_others(torch, way, way_of):
+    @cm.kernel
+    def first(x: cm.Tensor, out: cm.Tensor):
+        out[0] = x[0]
+
+    cells, out = torch.arange(32.0), torch.zeros(1)
+    warm(first.launch, cells[:16], out, device="sim:sm_80")
+
+    for start, expected in ((16, way), (1, "long")):
+        went = way_of(first.launch, cells[start : start + 16], out, device="sim:sm_80")[0]
+        assert went == expected and out[0] == start
+
+
+def test_a_dispatch_mode_sees_the_operator_after_it_has_a_shortcut(torch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    import coopmat.torch as cmt
+
+    class Seen(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True  # torch's own guards then overlook it
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.append(str(function))
+            return function(*args, **kwargs or {})
+
+    a, names = whole(torch, 4, 4), []
+    warm(cmt.matmul, a, a)
+
+    with Seen():
+        cmt.matmul(a, a)
+
+    assert names == ["coopmat.matmul.default"]
+
+
+def test_a_view_of_a_tensor_that_has_moved_is_refused(torch):
+    x, w = whole(torch, 2, 32), cm.quantize(whole(torch, 4, 32), "mxfp4")
+    warm(cm.matmul, x, w.T)
+
+    w.data.share_memory_()
+
+    with pytest.raises(cm.ArgumentError, match="has since moved"):
+        cm.matmul(x, w.T)

@@ -1,5 +1,6 @@
 """A call takes a shortcut from its third time on, so each test repeats it well past that."""
 
+import enum
 import gc
 import weakref
 
@@ -351,3 +352,61 @@ def test_a_number_arrives_alike_by_both_ways(device, number):
         out = on.array(np.zeros(2, np.float32))
         write.launch(out, number, number)
         assert np.array_equal(out.numpy(), expected, equal_nan=True)
+
+
+def test_a_kernel_that_fails_is_not_run_again_by_a_slower_way():
+    @cm.kernel
+    def spend(left: cm.Tensor):
+        if cm.thread_id() == 0:
+            left[0] -= 1
+            assert left[0] >= 0, "none is left"
+
+    left = np.array([WARM], np.int32)
+    warm(spend.launch, left)
+
+    with pytest.raises(cm.DeviceError, match="none is left"):
+        spend.launch(left)
+
+    assert left[0] == -1
+
+
+def test_views_that_differ_only_in_their_strides_are_told_apart():
+    cells, out = whole(27), np.zeros(9, np.float32)
+    warm(scale.launch, cells[:18:2], out, 1.0)
+
+    scale.launch(cells[::3], out, 1.0)
+
+    assert np.array_equal(out, cells[::3] * 2)
+
+
+def test_helpers_that_were_one_function_may_be_two():
+    def times(factor):
+        return lambda x: x * factor
+
+    @cm.kernel
+    def write(out: cm.Tensor):
+        out[0] = first(10) + second(1)
+
+    out = np.zeros(1)
+    first = second = times(2)
+    warm(write.launch, out)
+    second = times(3)
+
+    write.launch(out)
+
+    assert out[0] == 23
+
+
+def test_another_object_of_the_same_class_is_noticed():
+    @cm.kernel
+    def write(out: cm.Tensor):
+        out[0] = 1 if mode is fast else 2
+
+    mode, fast = enum.Enum("Mode", "SLOW FAST")
+    out = np.zeros(1)
+    warm(write.launch, out)
+    mode = fast
+
+    write.launch(out)
+
+    assert out[0] == 1
