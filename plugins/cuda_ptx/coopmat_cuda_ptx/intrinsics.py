@@ -31,7 +31,7 @@ def times(b: Lowering, cells: ir.Expr, factor: ir.Expr) -> ir.Expr:
 
 
 def permute(b: Lowering, low: ir.Scalar, high: ir.Scalar, choices: ir.Scalar) -> ir.Expr:
-    """Four of two words' eight bytes, one for each low nibble. With 8 added, its top bit 8 times."""
+    """Each of four low nibbles picks a byte of the two words, or with 8 added, that byte's sign."""
     return _call(b, _PERMUTE, *(b.expr(x, cm.u32) for x in (low, high, choices)))
 
 
