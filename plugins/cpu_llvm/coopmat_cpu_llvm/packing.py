@@ -172,10 +172,11 @@ class Operand:
             runs = [_zip(b, runs[i], runs[i + len(runs) // 2]) for i in range(len(runs) // 2)]
         return runs[0].bitcast(self.word)
 
-    def pack(self, b: Lowering, along_k: bool, put: Put) -> None:
+    def pack(self, b: Lowering, along_k: bool, put: Put, is_large: bool = False) -> None:
         """Calls `put(line, word, vector)` for vectors that run the way `along_k` says.
 
-        They cover the view, and are zero past its edges.
+        They cover the view, and are zero past its edges. If it `is_large` as a rule, no code is
+        spent on its being tiny.
         """
         if self.runs_along_k in (None, along_k):
             self._pack(b, along_k, along_k, put)
@@ -183,9 +184,9 @@ class Operand:
         # Turning a whole square takes as long as gathering a few cells for each of its rows.
         width, (lines, depth) = self.unit.width, self.view.shape
         each = 12 if self.scales else 3  # starting a gather takes as long as that many more
+        cost = (b.min(lines, width) + each) * b.min(depth, width * self.unit.group)
         b.branch(
-            (b.min(lines, width) + each) * b.min(depth, width * self.unit.group)
-            <= 3 * (width + each),
+            (cost <= 3 * (width + each)) & (not is_large),
             lambda: self._pack(b, along_k, along_k, put, all_ragged=True),
             lambda: self._pack(b, not along_k, along_k, put),
         )

@@ -3,8 +3,8 @@
 Each step along k multiplies one word of each row by a few vectors of the panel. An operand is
 packed only if it must be, or if it is read often enough to repay that:
 
-- A is read where it lies if it needs no conversion and its words are whole, unless it is turned
-  and the tile is wide.
+- A is read where it lies if it needs no conversion. In a wide tile it must also run along k, and
+  end with a whole word.
 - So is a row-major B, if the tile is narrow or shallow or has a few rows.
 - A short tile keeps all of its A in the cache, and packs B one panel at a time.
 - A tall tile packs all of B first, and then takes A a strip at a time.
@@ -32,7 +32,7 @@ STRIP = 24  # rows, which bands of each height divide
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
 # vector and for a word of A, and at least eight sums, as each waits for its last step.
 _HEIGHTS: dict[int, dict[int, tuple[int, ...]]] = {
-    32: {4: (6, 2), 3: (4,), 2: (8, 4), 1: (8, 4)},
+    32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 4)},
     16: {2: (6, 4), 1: (8, 4)},
 }
 
@@ -49,12 +49,16 @@ class Panels:
         self.cols = self.vectors * unit.width
         self.most_words = unit.padded_words(tile.k)
         self.narrow, self.short = tile.n <= NARROW, tile.m <= SHORT
+        if self.narrow and unit.processor.registers == 32:  # two vectors may be all that it has
+            self.heights = self.heights | {2: (8, 4)}
         self.is_tiny = tile.m <= FEW_ROWS and tile.n <= TINY
         single, few = unit.group == 1, tile.m <= 2 * FEW_ROWS
+        self.is_ragged = b.facts(lhs.view.shape[1]).multiple_of < unit.group
         if single:
             in_place = self.narrow or few or lhs.runs_along_k
-        else:  # a row may end inside a word, which takes a mask
-            in_place = lhs.runs_along_k and unit.processor.has_avx512 and not unit.biased
+        else:  # half a word at the end takes one more step in each band, which a narrow tile repays
+            can_end = not self.is_ragged or (self.narrow and unit.group == 2)
+            in_place = lhs.runs_along_k and can_end and not unit.biased
         self.packs_a = not (lhs.is_ready and in_place)
         # A wide B that few rows use is read along a few of its own rows at a time.
         self.shallow = self.short and tile.k <= SHALLOW * unit.group and tile.n > 2 * NARROW
@@ -69,7 +73,8 @@ class Panels:
         self.fetches_sums = tile.m * tile.n > _CACHED_SUMS and not flat
         # Turning A repays itself only in a large tile. Else it is packed the way it lies.
         is_turned = self.packs_a and lhs.runs_along_k is False
-        self.a_along_k = not (is_turned and (self.narrow or flat))
+        self.is_large = not (self.narrow or flat)
+        self.a_along_k = self.is_large or not is_turned
         if self.short:
             self.strip = tile.m
         elif self.narrow and not self.packs_a:  # a row is so little work that starting one tells
@@ -103,7 +108,9 @@ class Panels:
                 top = b.expr(0) if self.short else top
                 rows = b.min(sums.rows - top, self.strip)
                 if self.packs_a:
-                    self.lhs.lines(top, self.strip).pack(b, self.a_along_k, self._put_a)
+                    self.lhs.lines(top, self.strip).pack(
+                        b, self.a_along_k, self._put_a, self.is_large
+                    )
                 with b.loop(0, sums.cols, self.cols) as left:
                     b.stop_hoisting()
                     self._strip_times_panel(top, rows, left)
@@ -125,7 +132,7 @@ class Panels:
         def put(col: ir.Expr, word: ir.Expr, vector: ir.Expr) -> None:
             b.store(memory, self._panel(col).at(word, 0), vector)
 
-        rhs.pack(b, False, put)
+        rhs.pack(b, False, put, self.is_large)
         if unit.biased:
             with b.loop(0, rhs.view.shape[0], unit.width) as col:
                 panel, total = self._panel(col), unit.new_sum(b)
@@ -204,9 +211,8 @@ class Panels:
         def of_a(row: ir.Expr, word: ir.Expr, ragged: bool) -> ir.Expr:
             if self.packs_a:
                 return b.load(self.packed_a.memory, self.packed_a.at(row, word))
-            k = word * unit.group
-            cells = b.load(a.memory, a.at(row, k), unit.group, count=depth - k if ragged else None)
-            return cells.bitcast(self.lhs.word)
+            cells = b.load(a.memory, a.at(row, word * unit.group), 1 if ragged else unit.group)
+            return cells.bitcast(cm.u16).to(cm.u32) if ragged else cells.bitcast(self.lhs.word)
 
         def vector(word: ir.Scalar, col: int, masked: bool = True) -> ir.Expr:
             if self.packs_b:
@@ -251,7 +257,7 @@ class Panels:
                 b.write(total, sum((b.read(other) for (other,) in others), b.read(total)))
         with b.loop(whole, words) as word:
             step(word, masked=True)
-        if not self.packs_a and unit.group > 1:
+        if not self.packs_a and self.is_ragged:
             b.branch(words < self.words, lambda: step(words, masked=True, ragged=True))
 
         self.sums.put(b, to, top, left, list(zip(rows, real, sums)))
