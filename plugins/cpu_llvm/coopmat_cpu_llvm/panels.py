@@ -32,8 +32,8 @@ STRIP = 24  # rows, which bands of each height divide
 # The heights of the bands for each number of vectors. There is a register for each sum, for each
 # vector and for a word of A, and at least eight sums, as each waits for its last step.
 _HEIGHTS: dict[int, dict[int, tuple[int, ...]]] = {
-    32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 4)},
-    16: {2: (6, 4), 1: (8, 4)},
+    32: {4: (6, 2), 3: (4,), 2: (6,), 1: (8, 6)},
+    16: {2: (6, 4), 1: (8, 6)},
 }
 
 Totals = list[list[ir.Variable]]  # for each row, its vectors of sums

@@ -21,7 +21,7 @@ from coopmat_cpu_llvm.unit import FEW_ROWS
 _READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 20_000
 _BLOCKS_FOR_A_THREAD, _MOST_SPLITS = 16, 32
 _QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
-_LONG = 256  # words, which repay a kernel for a single vector of columns
+_LONG = 256  # words, which repay a kernel of its own for a small result
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
 _SECOND_LEVEL = 1 << 20  # and that fit in that level of it
 
@@ -33,7 +33,8 @@ def matmul_schedule(problem: MatmulProblem, group: int, processor: Processor) ->
     # Whether memory runs along k, if only in every few cells.
     by_rows, by_columns = 0 < a_stride < max(m, 2), 0 < b_stride < max(n, 2)
     # With very few columns, the product runs as its transpose.
-    if n <= THIN and m > 2 * n and words >= (4 if by_rows or group > 1 else 1) * n:
+    is_tall = m > 2 * n or (m > max(n, FEW_ROWS) and by_rows and not by_columns and words >= _LONG)
+    if n <= THIN and is_tall and words >= (4 if by_rows or group > 1 else 1) * n:
         tile = _tile(replace(problem, m=n, n=m, b=problem.a), group, by_rows, THIN, width)
         if tile.m <= THIN:
             return _shared_out(problem, cm.Shape(tile.n, tile.m, tile.k), words, width)
