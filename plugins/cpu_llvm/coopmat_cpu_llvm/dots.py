@@ -35,7 +35,9 @@ class Dots:
         self.b, self.lhs, self.rhs, self.sums = b, lhs, rhs, sums
         self.tile, self.words = tile, lhs.words
         unit = self.unit = lhs.unit
-        self.cols = min(4, unit.width)
+        # If a column is one vector, the joining is most of the work, and serves a full vector.
+        self.is_brief = tile.m == 1 and tile.k <= unit.width * unit.group
+        self.cols = unit.width if self.is_brief else min(4, unit.width)
         self.heights = (4, 2, 1) if unit.processor.registers >= 32 else (2, 1)
         # A copy of A is aligned, which repays it only if there are rows and columns enough.
         is_small = tile.m == 1 or tile.n <= FEW_COLS
@@ -112,14 +114,17 @@ class Dots:
         # A long column would be pushed out again before its turn. Only memory is slower than that.
         size = self.rhs.view.shape[1] * self.rhs.view.memory.dtype.bits // 8
         ahead = b.select((size > _LONG) & (size * self.sums.cols < FAR), 0, 2 * self.cols)
-        with b.loop(0, whole, self.trip) as word:
-            for col in cols if not self.packs_b else ():
-                self.rhs.fetch_at(b, col + ahead, word * unit.group)
-            for first in range(0, self.trip, width):
-                step(word + first, True)
-        if not (self.packs_a and self.packs_b):
-            with b.loop(whole, self.words, width) as word:
-                step(word, False)
+        if self.is_brief:
+            b.branch(self.words > 0, lambda: step(b.expr(0), False))
+        else:
+            with b.loop(0, whole, self.trip) as word:
+                for col in cols if not self.packs_b else ():
+                    self.rhs.fetch_at(b, col + ahead, word * unit.group)
+                for first in range(0, self.trip, width):
+                    step(word + first, True)
+            if not (self.packs_a and self.packs_b):
+                with b.loop(whole, self.words, width) as word:
+                    step(word, False)
 
         totals = [[b.read(total) for total in of_row] for of_row in sums]
         if unit.biased:

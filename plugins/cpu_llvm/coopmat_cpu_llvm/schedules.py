@@ -51,10 +51,13 @@ def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int, width:
     if m == 1 and k * n * problem.b.itemsize > _SECOND_LEVEL:
         shallow = STREAMS
     if by_columns:
+        is_brief = words <= width <= n  # a column is one vector, and there are many
+        if m == 1 and is_brief:
+            return cm.Shape(1, 4096, width * group)
         cols = dots.FEW_COLS if m > 1 and n < dots.FEW_COLS else 4096
-        if m <= FEW_ROWS and words >= 2 * m:
+        if m <= FEW_ROWS and words >= 2 * m and not is_brief:
             return cm.Shape(rows, cols, 16 * kibibyte)
-        if m <= dots.MOST_ROWS and words >= 6 * m:  # else turning B costs less than joining lanes
+        if m <= dots.MOST_ROWS and words >= 6 * m and not is_brief:  # else turning B costs less
             return cm.Shape(rows if m <= few else dots.MOST_ROWS, cols, dots.DEEP * group)
     elif m <= FEW_ROWS and n <= width and words >= _LONG:
         return cm.Shape(rows, TINY, 4 * kibibyte)

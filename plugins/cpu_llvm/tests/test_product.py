@@ -31,6 +31,7 @@ WAYS = {
     "a vector times rows": ("CC", [(1, 4200, 75), (1, 70, 9)]),
     "a vector times many rows": ("CC", [(1, 4200, 301), (1, 257, 4101)]),
     "a few rows and columns": ("CC", [(m, 7, k) for m in (3, 2, 1) for k in (1027, 2050, 4105)]),
+    "a short vector": ("CF", [(1, n, k) for n in (4201, 16, 33) for k in (3, 2, 8, 15, 16, 31)]),
     "a vector": ("CF", [(1, 299, 4201), (1, 2, 17)]),
     "a few columns": ("CC", [(299, 3, 1101), (299, 7, 4201), (5, 3, 1101), (9, 8, 1101)]),
     "a few columns, turned": ("FC", [(299, 3, 1101), (4200, 7, 33)]),
