@@ -12,7 +12,7 @@ import os
 from coopmat.sdk import launcher
 from coopmat_cpu_llvm import machine, processors, workers
 
-FIELDS = ("run", "scratch_bytes", "blocks", "chunk", "helpers")
+FIELDS = ("run", "scratch_bytes", "blocks", "chunk", "helpers", "brief")
 
 _SEATS = 1024  # more callers than that take turns
 
@@ -25,10 +25,16 @@ entry:
 {launcher.fields_text(FIELDS)}
   %share = alloca %Share, align 64
   %job = getelementptr i64, ptr %words, i64 {len(FIELDS)}
-  %python = call ptr @PyEval_SaveThread()
+  %is_brief = icmp ne i64 %brief, 0
+  br i1 %is_brief, label %begin, label %release
+release:
+  %released = call ptr @PyEval_SaveThread()
+  br label %begin
+begin:
+  %python = phi ptr [null, %entry], [%released, %release]
   br label %find_seat
 find_seat:
-  %turn = phi i64 [0, %entry], [%next_turn, %find_seat]
+  %turn = phi i64 [0, %begin], [%next_turn, %find_seat]
   %next_turn = add i64 %turn, 1
   %number = urem i64 %turn, {_SEATS}
   %seat = getelementptr %Seat, ptr @callers, i64 %number
@@ -51,7 +57,11 @@ work:
   br label %leave
 leave:
   store atomic i64 0, ptr %seat release, align 8
+  br i1 %is_brief, label %end, label %acquire
+acquire:
   call void @PyEval_RestoreThread(ptr %python)
+  br label %end
+end:
   br i1 %no_room, label %no_memory, label %ran
 ran:
   %message = load ptr, ptr %job

@@ -1,3 +1,5 @@
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,3 +45,29 @@ def test_the_launcher_compiles_for_arm():
     arm = processors.named("neon")
 
     assert machine.assemble(f'target triple = "{arm.triple}"\n{starter.text(arm.triple)}', arm).code
+
+
+def lets_another_thread_run(call):
+    """The interpreter is told never to switch by itself."""
+    go, ran, interval = threading.Event(), [], sys.getswitchinterval()
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    for _ in range(100):
+        call()
+    other.start()
+    sys.setswitchinterval(1000)
+    try:
+        go.set()
+        return any((call(), ran)[1] for _ in range(50_000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs a GIL")
+def test_only_a_launch_that_must_be_brief_keeps_the_gil():
+    small, large = np.ones((8, 8), np.float32), np.ones((100, 100), np.float32)
+    out = np.zeros(1, np.int32)
+
+    assert not lets_another_thread_run(lambda: cm.matmul(small, small))
+    assert lets_another_thread_run(lambda: cm.matmul(large, large))
+    assert lets_another_thread_run(lambda: count.launch(out, 60_000))
