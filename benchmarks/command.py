@@ -7,6 +7,7 @@ import importlib.util
 import json
 import math
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -128,6 +129,11 @@ def sweep(device: cm.Device, count: int, seed: int, only: str) -> dict[str, Any]
     print("\nThe worst:")
     for row in rows[:_WORST]:
         show(row)
+    for kind, title in (("ratio", "the best peer"), ("ratio_on_like_arrays", "torch, for tensors")):
+        if ratios := [row[kind] for row in rows if row[kind]]:
+            under = ", ".join(f"{sum(x < n for x in ratios)} under {n}" for n in (1, 0.6))
+            middle, lowest = statistics.median(ratios), min(ratios)
+            print(f"Beside {title}: median {middle:.2f}, {under}, lowest {lowest:.2f}")
     return {**facts, "seed": seed, "cases": rows}
 
 

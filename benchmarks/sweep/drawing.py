@@ -22,6 +22,9 @@ class Drawn(Protocol):
     def group(self) -> str: ...
 
     @property
+    def interface(self) -> str: ...
+
+    @property
     def operations(self) -> int: ...
 
     def prepare(self, device: cm.Device) -> tuple[dict[str, Call], Callable[[Any], None]]:

@@ -42,4 +42,10 @@ def measure(case: Drawn, device: cm.Device) -> dict[str, Any]:
     if (running.summary(case, samples, {}, failures)["ratio"] or 1) < _DOUBTFUL:
         for name, more in timing.interleaved(ready, _ROUNDS, _TURN).items():
             samples[name] += more
-    return {**running.summary(case, samples, {}, failures), "group": case.group}
+    row = running.summary(case, samples, {}, failures)
+    # Only torch takes tensors, so for those it is also a yardstick of its own.
+    figures, of_tensors = row["figures"], case.interface != "numpy"
+    like = row["ratio"]
+    if of_tensors and figures.keys() >= {OURS, "torch"}:
+        like = figures["torch"]["seconds"] / figures[OURS]["seconds"]
+    return {**row, "ratio_on_like_arrays": like, "group": case.group}
