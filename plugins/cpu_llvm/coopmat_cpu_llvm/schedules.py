@@ -22,6 +22,7 @@ _READ, _WRITE, _TILE, _WAKE = 5, 3, 200, 20_000
 _BLOCKS_FOR_A_THREAD, _MOST_SPLITS = 16, 32
 _QUERIES, _REPACK = (THIN, 16, 48, 128, 256), 12  # packing takes as long as that many more
 _LONG = 256  # words, which repay a kernel of its own for a small result
+_WRITING = 4  # words, which take less time to multiply than their sum does to write
 _NEAR = 1 << 17  # bytes of B that stay in the cache whatever their stride
 _SECOND_LEVEL = 1 << 20  # and that fit in that level of it
 
@@ -63,9 +64,11 @@ def _tile(problem: MatmulProblem, group: int, by_columns: bool, few: int, width:
         return cm.Shape(rows, TINY, 4 * kibibyte)
     elif m <= few:
         return cm.Shape(rows, 4096, kibibyte if n <= NARROW or is_near else shallow)
-    if n <= NARROW or (is_near and m <= 32 and not by_columns):
+    # If it is nearly all writing, go along the rows: those a page apart evict each other.
+    in_place = not by_columns and not (words <= _WRITING and m > THIN)
+    if n <= NARROW or (is_near and m <= 32 and in_place):
         return cm.Shape(1056, NARROW, kibibyte)
-    if m <= (32 if is_far else 24) and not by_columns:
+    if m <= (32 if is_far else 24) and in_place:
         return cm.Shape(48, 2048, shallow * group)
     if words <= FLAT // 2:
         return cm.Shape(1008, 1024, FLAT * group)
