@@ -16,4 +16,5 @@ def test_the_benchmark_of_launches_times_every_call(need):
         [sys.executable, "-c", script], cwd=Path(__file__).parent.parent, text=True
     )
 
-    assert printed.count("µs  coopmat.torch.matmul") == printed.count("µs  cm.matmul\n") + 1 > 1
+    assert printed.count("µs  cm.matmul\n") == printed.count("µs  coopmat.torch.matmul") + 1 > 2
+    assert "µs  cm.matmul with new strides" in printed
