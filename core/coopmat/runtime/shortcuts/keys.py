@@ -96,10 +96,16 @@ class _Either(dict[type, Key]):
         return RUN_TIME.get(kind) or COMPILE_TIME[kind]
 
 
+# As `Array.kind`, but a guard checks the alignment. An array with an `original` has no hash.
+ARRAY_FIELDS = (
+    "shape", "strides", "dtype", "device", "on_host", "writable", "foreign", "packed", "original",
+    "library",
+)  # fmt: skip
+
 # Other libraries' classes join as their arrays arrive.
 RUN_TIME: dict[type, Key] = {
     np.ndarray: operator.attrgetter("shape", "strides", "dtype", "flags.num"),
-    Array: Array.kind,
+    Array: operator.attrgetter(*ARRAY_FIELDS, "owner.__class__"),
     int: _integer,
     **dict.fromkeys((bool, float, np.float32, np.float64, np.int32, np.int64), type),
 }

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from coopmat.runtime import dlpack, launcher
+from coopmat.runtime.array import Array
 from coopmat.runtime.launcher import CLASS_OFFSET, NumpyArray
 from coopmat.runtime.shortcuts import instructions as do
 from coopmat.runtime.shortcuts import keys
@@ -27,6 +30,15 @@ from coopmat.runtime.shortcuts.script import (
 )
 
 _WORD, _INT = -1, (1 << 32) - 1
+
+
+@functools.cache
+def _slots() -> dict[str, int]:
+    """Where each field lies in an `Array`, as found in one that holds the fields' own names."""
+    names: list[Any] = [field.name for field in dataclasses.fields(Array)]
+    specimen = Array(*names)
+    words = list((ctypes.c_size_t * (Array.__basicsize__ // 8)).from_address(id(specimen)))
+    return {name: 8 * words.index(id(name)) for name in names}
 
 
 class Tape:
@@ -103,6 +115,10 @@ class Tape:
             self._require_words(register, NumpyArray.strides.offset, strides)
             self._add(do.Expect(register, NumpyArray.flags.offset, _INT, flags & _INT))
             self._add(do.Match(self._load(register, NumpyArray.dtype.offset), dtype))
+        elif read is keys.RUN_TIME[Array]:
+            for name, item in zip(keys.ARRAY_FIELDS, expected):
+                self._add(do.Match(self._load(register, _slots()[name]), item))
+            self._require_class(self._load(register, _slots()["owner"]), expected[-1])
         elif read is keys.value:
             self._add(do.Match(register, expected[1]))
         elif read not in (type, keys.present):

@@ -240,6 +240,7 @@ class Writer:
             raise Irregular
         pointer, library = f"p{len(self._arrays)}", array.library
         any_alignment = "any_alignment" in device.target.features
+        step = array.dtype.itemsize if any_alignment else ALIGNMENT
         self._arrays.append(array)
         self._items[name] = item
         if type(item) is np.ndarray:
@@ -250,13 +251,14 @@ class Writer:
             if library and not is_new:
                 lines.append(Require(library.has_moved, [self._let(lines, _OWNER, name)], False))
             lines.append(Locate(pointer, name, _ADDRESS))
+            if not is_new:
+                lines.append(RequireAddress(pointer, 0, step, array.address % step))
         elif not (library.address and library.address(item) == array.address != 0):
             raise Irregular
         elif is_new:
             lines.append(Locate(pointer, name, library.address))
         else:
             self._theirs[name] = library
-            step = array.dtype.itemsize if any_alignment else ALIGNMENT
             least = FAR if array.address >= FAR else 1
             self._placed.append(Locate(pointer, name, library.address))
             self._placed.append(RequireAddress(pointer, least, step, array.address % step))

@@ -1,5 +1,7 @@
 """Many calls share one tree, and each must find its own script there or none."""
 
+import dataclasses
+import gc
 import random
 import sys
 import threading
@@ -47,6 +49,25 @@ def test_products_of_many_kinds_in_any_order_each_get_their_own_result(way, way_
         call(kind, draw)
 
     assert {call(kind, draw) for kind in kinds} == {way}
+
+
+@pytest.mark.parametrize("name", ["cpu", "emu:sm_80"])
+def test_our_own_arrays_of_each_layout_and_alignment_are_told_apart(name, way, way_of):
+    @cm.kernel
+    def copy(x: cm.Tensor, out: cm.Tensor):
+        cm.store(out, cm.load_vector(x, 4))
+
+    device, values = cm.device(name), np.arange(24, dtype=np.float32)
+    cuts = slice(0, 4), slice(1, 5), slice(4, 8), slice(0, 8, 2), slice(8, 4, -1)
+
+    for turn in range(6):
+        for cut in cuts:
+            x, out = device.array(values + turn), device.empty((4,), cm.f32)
+            went = way_of(copy.launch, x[cut], out)[0]
+            assert np.array_equal(out.numpy(), values[cut] + turn)
+            assert turn < 5 or went == way
+    with pytest.raises(cm.ArgumentError, match="read-only"):
+        copy.launch(x[cuts[0]], dataclasses.replace(out, writable=False))
 
 
 def test_hundreds_of_lengths_are_told_apart(way, way_of):
@@ -154,6 +175,7 @@ def test_no_reference_is_gained_or_lost_on_any_path():
     def counts():
         for _ in range(50):
             turn()
+        gc.collect()  # tracing and raising leave cycles
         return list(map(sys.getrefcount, (good, bad, other, state, state.bias, a)))
 
     assert counts() == counts()
