@@ -32,8 +32,10 @@ settings, other_settings = Settings(), Settings()
 
 def mix(x: cm.Tensor, out: cm.Tensor, by, plus: int = 0, times: cm.Const = 1):
     extra = OFFSET + sum(settings.terms) + settings.by_name["first"] + settings.twin.factor
-    for i in range(cm.block_id(), min(len(x), len(out)), 2):
-        out[i, 0] = settings.helper(x[i, 1] * by + plus) * times + extra + settings.bias[0]
+    # `out` may overlap what is read, so two blocks that both worked would race.
+    for i in range(min(len(x), len(out)) if cm.block_id() == 0 else 0):
+        value = settings.helper(x[i, 1] * by + plus) * times
+        out[i, 0] = value + extra + settings.bias[0] + cm.grid_size(0)
 
 
 def double(x):
